@@ -1,0 +1,91 @@
+"""The errors that the workbench raises. Each message gives the value, the constraint and the remedy."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Collection
+from contextlib import suppress
+
+
+class WorkbenchError(Exception):
+    """Base of every error that the workbench raises on purpose."""
+
+
+class InvalidValue(WorkbenchError, ValueError):
+    """A parameter, or the content of an input file, is not acceptable."""
+
+
+class OutOfRange(WorkbenchError, IndexError):
+    """An id does not name anything."""
+
+
+class NotFound(WorkbenchError, FileNotFoundError):
+    """A file, a folder, a stage or a hub model is not there."""
+
+
+class Damaged(WorkbenchError):
+    """A stored result is truncated, corrupt or unfinished."""
+
+
+class Conflict(WorkbenchError):
+    """The output folder holds another result, or another process is writing it."""
+
+
+class WorkerFailed(WorkbenchError):
+    """A worker process raised or died. The message holds its traceback."""
+
+
+# The checks return the value in its proper type, and take the spellings in which papermill delivers parameters: whole
+# numbers as floats (-p steps 1e4), numbers as strings (1e-4 in YAML), and "true" or "false".
+
+
+def _number(value: object) -> object:
+    if isinstance(value, str):
+        for parse in (int, float):
+            with suppress(ValueError):
+                return parse(value)
+    return value
+
+
+def check_int(name: str, value: object, minimum: int = 1) -> int:
+    value = _number(value)
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise InvalidValue(f"{name}={value!r} is not valid; give a whole number of at least {minimum}.")
+    return int(value)
+
+
+def check_float(name: str, value: object, minimum: float = 0.0, maximum: float = math.inf) -> float:
+    """Return ``value`` as a finite float within the closed range."""
+    value = _number(value)
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        number = float(value)
+        if math.isfinite(number) and minimum <= number <= maximum:
+            return number
+    limits = f"of at least {minimum:g}" if maximum == math.inf else f"from {minimum:g} to {maximum:g}"
+    raise InvalidValue(f"{name}={value!r} is not valid; give a number {limits}.")
+
+
+def check_bool(name: str, value: object) -> bool:
+    if isinstance(value, str):
+        value = {"true": True, "false": False}.get(value.lower(), value)
+    if value not in (True, False):
+        raise InvalidValue(f"{name}={value!r} is not valid; give True or False.")
+    return bool(value)
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise InvalidValue(f"{name}={value!r} is not known; choose from {', '.join(map(repr, choices))}.")
+    return value
+
+
+def check_id(name: str, value: object, count: int) -> int:
+    """Return ``value`` as an id below ``count``. Negative ids never wrap round: -1 means "missing"."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not 0 <= int(value) < count:
+        shown = int(value) if isinstance(value, numbers.Integral) and not isinstance(value, bool) else repr(value)
+        remedy = f"give a whole number from 0 to {count - 1}" if count else "there are none"
+        raise OutOfRange(f"{name} {shown} does not exist; {remedy}.")
+    return int(value)

@@ -1,0 +1,31 @@
+"""What this machine can compute on."""
+
+from __future__ import annotations
+
+import os
+
+from workbench.errors import InvalidValue, check_choice
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, at most ``OMP_NUM_THREADS`` if that is set."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    limit = os.environ.get("OMP_NUM_THREADS", "")
+    return min(cores, int(limit)) if limit.isdigit() and int(limit) > 0 else cores
+
+
+def resolve_device(device: str, ranks: int = 1) -> str:
+    """``"cpu"`` or ``"cuda"``, for ``ranks`` processes on this machine that each need a GPU of their own."""
+    if check_choice("device", device, ("auto", "cpu", "cuda")) == "cpu":
+        return "cpu"
+    import torch
+
+    found = torch.cuda.device_count()
+    if found == 0 and device == "auto":
+        return "cpu"
+    if found < ranks:
+        raise InvalidValue(
+            f"device={device!r} needs {ranks} CUDA GPU(s) on this machine, and torch {torch.__version__} finds "
+            f"{found}; use fewer workers, or pass device='cpu'."
+        )
+    return "cuda"

@@ -1,0 +1,196 @@
+"""Starting, watching and stopping worker processes.
+
+Workers are fresh interpreters, so the caller needs no ``__main__`` guard and may already have used CUDA. On one machine
+they meet in a file and listen on loopback only; ``torchrun`` is used only across machines.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from workbench.errors import InvalidValue, WorkerFailed, check_int
+from workbench.launch.devices import usable_cores
+from workbench.launch.nodes import Nodes
+
+OnMessage = Callable[[Any], object]
+_POLL_SECONDS = 0.02
+
+
+class Job:
+    """The workers of one call on this machine."""
+
+    def __init__(self, folder: Path, logs: Path, ranks: int) -> None:
+        self._folder = folder
+        self._logs = logs
+        self._read = [0] * ranks
+        self._processes: list[subprocess.Popen[bytes]] = []
+
+    @property
+    def running(self) -> bool:
+        return any(process.poll() is None for process in self._processes)
+
+    @property
+    def pids(self) -> list[int]:
+        return [process.pid for process in self._processes]
+
+    def wait(self, on_message: OnMessage | None = None) -> list[Any]:
+        """Return each local rank's result. After an error or an interrupt no worker remains."""
+        try:
+            while True:
+                codes = [process.poll() for process in self._processes]
+                self._deliver(on_message)
+                if any(codes) or any(self._folder.glob("*.error")):
+                    raise self._failure()
+                if None not in codes:
+                    files = [self._folder / f"{rank}.result" for rank in range(len(self._read))]
+                    if not all(file.exists() for file in files):
+                        raise self._failure()
+                    return [pickle.loads(file.read_bytes()) for file in files]
+                time.sleep(_POLL_SECONDS)
+        finally:
+            self.kill()
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def kill(self) -> None:
+        for process in self._processes:
+            if process.stdin is not None:
+                process.stdin.close()
+            if process.poll() is None:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+    def _spawn(self, command: list[str], environment: dict[str, str], detached: bool) -> None:
+        with self._log(len(self._processes)).open("ab") as log:
+            process = subprocess.Popen(
+                command,
+                env=environment,
+                stdin=subprocess.DEVNULL if detached else subprocess.PIPE,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        self._processes.append(process)
+
+    def _log(self, index: int) -> Path:
+        return self._logs / f"worker-{index}.log"
+
+    def _deliver(self, on_message: OnMessage | None) -> None:
+        for rank, start in enumerate(self._read):
+            path = self._folder / f"{rank}.messages"
+            if on_message is None or not path.exists():
+                continue
+            with path.open("rb") as file:
+                file.seek(start)
+                for line in file:
+                    if line.endswith(b"\n"):
+                        self._read[rank] += len(line)
+                        on_message(json.loads(line))
+
+    def _failure(self) -> BaseException:
+        """The first cause: once one rank is gone, the others only report closed connections."""
+        silent = [
+            (index, process.returncode)
+            for index, process in enumerate(self._processes)
+            if process.poll() is not None and not any(self._folder.glob(f"{index}.[er]*"))
+        ]
+        errors = [pickle.loads(file.read_bytes()) for file in self._folder.glob("*.error")]
+        if errors and not any(code < 0 for _, code in silent):
+            _, rank, trace, error = min(errors, key=lambda report: report[:2])
+            failure = WorkerFailed(f"Worker {rank} failed:\n{trace}")
+            if error is None:
+                return failure
+            error.__cause__ = failure
+            return error  # type: ignore[no-any-return]
+        index, code = min(silent or [(0, self._processes[0].returncode or 0)], key=lambda entry: entry[1])
+        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+        hint = " It may have run out of memory; use fewer workers or smaller batches." if code == -9 else ""
+        output = self._log(index).read_bytes()[-4000:].decode(errors="replace").strip()
+        return WorkerFailed(f"Worker {index} {how}.{hint}" + (f" Its last output:\n{output}" if output else ""))
+
+
+def start(
+    function: Callable[..., Any],
+    *arguments: Any,
+    ranks: int = 1,
+    distributed: bool = False,
+    device: str = "cpu",
+    nodes: Nodes | None = None,
+    detached: bool = False,
+    logs: Path | None = None,
+) -> Job:
+    """Call ``function(worker, *arguments)`` in ``ranks`` processes on this machine, and return at once.
+
+    With ``distributed`` the ranks of all ``nodes`` form a torch process group. Workers end with the calling process
+    unless ``detached``. Their output is appended to files in ``logs``.
+    """
+    ranks = check_int("workers", ranks)
+    nodes = nodes or Nodes()
+    over_network = distributed and nodes.count > 1
+    if over_network and not nodes.master_addr:
+        raise InvalidValue(f"node_count={nodes.count} needs the address of node 0; pass master_addr.")
+    try:
+        call = cloudpickle.dumps((function, arguments))
+    except Exception as error:
+        raise InvalidValue(
+            f"An argument cannot be sent to worker processes ({error}); make it picklable, or use one worker."
+        ) from error
+    folder = Path(tempfile.mkdtemp(prefix="workbench-job-"))
+    (folder / "call.pickle").write_bytes(call)
+    settings = {"device": device, "distributed": distributed, "over_network": over_network, "detached": detached}
+    (folder / "settings.json").write_text(json.dumps({**settings, "path": [os.path.abspath(p) for p in sys.path]}))
+    if logs is not None:
+        logs.mkdir(parents=True, exist_ok=True)
+
+    threads = str(max(1, usable_cores() // ranks))
+    environment = dict(os.environ)
+    environment.update({f"{pool}_NUM_THREADS": threads for pool in ("OMP", "MKL", "OPENBLAS", "RAYON")})
+    environment["WORKBENCH_PROGRESS"] = "0"
+    if nodes.count == 1:
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        environment.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    # The package may be importable only through the caller's sys.path, as in a checkout that is not installed.
+    home = str(Path(__file__).parents[2])
+    if not home.endswith("-packages"):
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [home, environment.get("PYTHONPATH")]))
+
+    job = Job(folder, logs or folder, ranks)
+    python, module = [sys.executable, "-P"], ["-m", "workbench.launch", str(folder)]
+    try:
+        if over_network:
+            torchrun = [
+                *("-m", "torch.distributed.run", f"--nnodes={nodes.count}", f"--node-rank={nodes.rank}"),
+                *(f"--nproc-per-node={ranks}", f"--master-addr={nodes.master_addr}"),
+                f"--master-port={nodes.master_port}",
+            ]
+            job._spawn([*python, *torchrun, *module], environment, detached)
+        else:
+            for local in range(ranks):
+                place = {"RANK": nodes.rank * ranks + local, "WORLD_SIZE": nodes.count * ranks, "LOCAL_RANK": local}
+                job._spawn([*python, *module], environment | {name: str(n) for name, n in place.items()}, detached)
+    except BaseException:
+        job.kill()
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    return job
+
+
+def run(
+    function: Callable[..., Any], *arguments: Any, on_message: OnMessage | None = None, **options: Any
+) -> list[Any]:
+    """``start`` the workers and wait for their results."""
+    return start(function, *arguments, **options).wait(on_message)

@@ -1,0 +1,37 @@
+"""Folders with a manifest: fingerprints, atomic writes, resumable shards, one writer at a time."""
+
+from workbench.store.build import Build, Plan, build, writer_lock
+from workbench.store.files import (
+    StrPath,
+    as_path,
+    atomic_write,
+    fingerprint,
+    fingerprint_file,
+    load_array,
+    read_json,
+    require_space,
+    write_json,
+)
+from workbench.store.folder import MANIFEST, STAGING, Folder, is_result, open_folder, verify
+
+__all__ = [
+    "MANIFEST",
+    "STAGING",
+    "Build",
+    "Folder",
+    "Plan",
+    "StrPath",
+    "as_path",
+    "atomic_write",
+    "build",
+    "fingerprint",
+    "fingerprint_file",
+    "is_result",
+    "load_array",
+    "open_folder",
+    "read_json",
+    "require_space",
+    "verify",
+    "write_json",
+    "writer_lock",
+]

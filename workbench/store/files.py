@@ -1,0 +1,135 @@
+"""Single files: written atomically, read with clear errors, and fingerprinted by content."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from workbench.errors import Damaged, InvalidValue, NotFound, WorkbenchError
+
+StrPath = str | os.PathLike[str]
+
+_REMEMBER_ABOVE_BYTES = 64 << 20
+
+
+def as_path(name: str, value: object) -> Path:
+    """An absolute path, so that workers and a later ``chdir`` agree on it."""
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise InvalidValue(f"{name}={value!r} is not a path; give a str or a Path.")
+    return Path(os.path.abspath(Path(value).expanduser()))
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[Path]:
+    """Yield a temporary path that replaces ``path`` if the block succeeds. It keeps the suffix, for ``np.save``."""
+    temporary = path.with_name(f".{uuid.uuid4().hex[:12]}.{path.name}")
+    try:
+        yield temporary
+        sync(temporary)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    raise TypeError(f"{type(value).__name__} cannot be stored as JSON")
+
+
+def to_json(value: object, indent: int | None = None) -> str:
+    return json.dumps(value, indent=indent, default=_plain)
+
+
+def write_json(path: Path, value: object) -> None:
+    with atomic_write(path) as temporary:
+        temporary.write_text(to_json(value, indent=1) + "\n", encoding="utf-8")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        raise NotFound(f"{path} does not exist; check the path, or build it again.") from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise Damaged(f"{path} cannot be read as JSON ({error}); restore it, or build it again.") from None
+
+
+def load_array(path: Path) -> np.ndarray:
+    """Map a ``.npy`` file read-only."""
+    try:
+        array: np.ndarray = np.load(path, mmap_mode="r", allow_pickle=False)
+    except FileNotFoundError:
+        raise NotFound(f"{path} does not exist; restore it, or build it again.") from None
+    except Exception as error:  # NumPy's header parser lets tokenizer and syntax errors through.
+        raise Damaged(f"{path} is not a whole .npy array ({error}); restore it, or build it again.") from None
+    return array
+
+
+def fingerprint(*values: object) -> str:
+    """A 128-bit digest of arrays, bytes and JSON values. It detects change, not forgery."""
+    digest = xxhash.xxh3_128()
+    for value in values:
+        if isinstance(value, np.ndarray):
+            digest.update(f"{value.dtype.str}{value.shape}".encode())
+            data = np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
+        elif isinstance(value, bytes):
+            data = memoryview(value)
+        else:
+            data = memoryview(json.dumps(value, sort_keys=True, default=_plain).encode())
+        digest.update(len(data).to_bytes(8, "little"))
+        digest.update(data)
+    return digest.hexdigest()
+
+
+def checksum(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+@functools.lru_cache(maxsize=4096)
+def _remembered_checksum(path: Path, _state: tuple[int, ...]) -> str:
+    return checksum(path)
+
+
+def fingerprint_file(path: Path) -> str:
+    """The digest of a file's content. A large file is read once per process unless it changes."""
+    try:
+        state = path.stat()
+        if state.st_size < _REMEMBER_ABOVE_BYTES:
+            return checksum(path)
+        return _remembered_checksum(path, (state.st_size, state.st_mtime_ns, state.st_ctime_ns, state.st_ino))
+    except OSError as error:
+        raise NotFound(f"{path} cannot be read ({error.strerror}); check the path and its permissions.") from None
+
+
+def require_space(folder: Path, size: int, what: str) -> None:
+    """Refuse before writing ``size`` bytes that would not fit under ``folder``."""
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    free = shutil.disk_usage(existing).free
+    if size > free:
+        raise WorkbenchError(
+            f"{what} needs about {size / 1e6:,.1f} MB, but the disk of {existing} has {free / 1e6:,.1f} MB free; "
+            "free some space, or choose a folder on another disk."
+        )
