@@ -1,0 +1,203 @@
+"""How transformers describes and names GPT-2, BERT, RoBERTa and Megatron-BERT."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from workbench.errors import InvalidValue
+from workbench.models import ModelConfig, tensor_specs
+
+# The attribute under which a model with heads keeps its body.
+BODIES = {
+    "gpt2": "transformer",
+    "bert": "bert",
+    "megatron-bert": "bert",
+    "roberta": "roberta",
+    "xlm-roberta": "roberta",
+}
+
+_ACTIVATIONS = {
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "relu": "relu",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_python": "gelu",
+}
+
+# Our setting: (their name, their default).
+_GPT2_SETTINGS = {
+    "layers": ("n_layer", 12),
+    "hidden": ("n_embd", 768),
+    "heads": ("n_head", 12),
+    "ffn_hidden": ("n_inner", None),
+    "vocab_size": ("vocab_size", 50257),
+    "max_positions": ("n_positions", 1024),
+    "dropout": ("resid_pdrop", 0.1),
+    "attention_dropout": ("attn_pdrop", 0.1),
+    "norm_eps": ("layer_norm_epsilon", 1e-5),
+    "activation": ("activation_function", "gelu_new"),
+    "init_std": ("initializer_range", 0.02),
+}
+_BERT_SETTINGS = {
+    "layers": ("num_hidden_layers", 12),
+    "hidden": ("hidden_size", 768),
+    "heads": ("num_attention_heads", 12),
+    "ffn_hidden": ("intermediate_size", 3072),
+    "vocab_size": ("vocab_size", 30522),
+    "max_positions": ("max_position_embeddings", 512),
+    "token_types": ("type_vocab_size", 2),
+    "dropout": ("hidden_dropout_prob", 0.1),
+    "attention_dropout": ("attention_probs_dropout_prob", 0.1),
+    "norm_eps": ("layer_norm_eps", 1e-12),
+    "activation": ("hidden_act", "gelu"),
+    "init_std": ("initializer_range", 0.02),
+}
+_REQUIRED = {
+    "tie_word_embeddings": True,
+    "add_cross_attention": False,
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+    "position_embedding_type": "absolute",
+}
+
+# Our module: theirs. "{}" is the layer's number, and "^" the body.
+_GPT2_MODULES = {
+    "embedding.words": "^.wte",
+    "embedding.positions": "^.wpe",
+    "layers.{}.attention_norm": "^.h.{}.ln_1",
+    "layers.{}.attention.query": "^.h.{}.attn.c_attn",
+    "layers.{}.attention.key": "^.h.{}.attn.c_attn",
+    "layers.{}.attention.value": "^.h.{}.attn.c_attn",
+    "layers.{}.attention.out": "^.h.{}.attn.c_proj",
+    "layers.{}.mlp_norm": "^.h.{}.ln_2",
+    "layers.{}.mlp.up": "^.h.{}.mlp.c_fc",
+    "layers.{}.mlp.down": "^.h.{}.mlp.c_proj",
+    "norm": "^.ln_f",
+}
+_BERT_MODULES = {
+    "embedding.words": "^.embeddings.word_embeddings",
+    "embedding.positions": "^.embeddings.position_embeddings",
+    "embedding.token_types": "^.embeddings.token_type_embeddings",
+    "embedding.norm": "^.embeddings.LayerNorm",
+    "layers.{}.attention.query": "^.encoder.layer.{}.attention.self.query",
+    "layers.{}.attention.key": "^.encoder.layer.{}.attention.self.key",
+    "layers.{}.attention.value": "^.encoder.layer.{}.attention.self.value",
+    "layers.{}.attention.out": "^.encoder.layer.{}.attention.output.dense",
+    "layers.{}.attention_norm": "^.encoder.layer.{}.attention.output.LayerNorm",
+    "layers.{}.mlp.up": "^.encoder.layer.{}.intermediate.dense",
+    "layers.{}.mlp.down": "^.encoder.layer.{}.output.dense",
+    "layers.{}.mlp_norm": "^.encoder.layer.{}.output.LayerNorm",
+    "pooler": "^.pooler.dense",
+    "head.dense": "cls.predictions.transform.dense",
+    "head.norm": "cls.predictions.transform.LayerNorm",
+    "head.output": "cls.predictions",
+    "binary_head": "cls.seq_relationship",
+}
+_ROBERTA_MODULES = {
+    **_BERT_MODULES,
+    "head.dense": "lm_head.dense",
+    "head.norm": "lm_head.layer_norm",
+    "head.output": "lm_head",
+}
+_MODULES = {
+    "gpt2": _GPT2_MODULES,
+    "bert": _BERT_MODULES,
+    "roberta": _ROBERTA_MODULES,
+    "xlm-roberta": _ROBERTA_MODULES,
+    "megatron-bert": {
+        **_BERT_MODULES,
+        "layers.{}.attention_norm": "^.encoder.layer.{}.attention.ln",
+        "layers.{}.mlp_norm": "^.encoder.layer.{}.ln",
+        "norm": "^.encoder.ln",
+    },
+}
+
+
+@dataclass(frozen=True)
+class Stored:
+    """One of their tensors: ours joined along axis 0, and then perhaps transposed."""
+
+    parts: tuple[str, ...]
+    transposed: bool
+
+
+def stored_tensors(config: ModelConfig, model_type: str) -> dict[str, Stored]:
+    found: dict[str, Stored] = {}
+    for name, spec in tensor_specs(config).items():
+        module, _, role = name.rpartition(".")
+        number = module.split(".")[1] if module.startswith("layers.") else ""
+        pattern = _MODULES[model_type][module.replace(f"layers.{number}.", "layers.{}.")]
+        theirs = f"{pattern.format(number).replace('^', BODIES[model_type])}.{role}"
+        earlier = found[theirs].parts if theirs in found else ()
+        found[theirs] = Stored((*earlier, name), model_type == "gpt2" and bool(number) and len(spec.shape) == 2)
+    return found
+
+
+def _settings(model_type: str) -> dict[str, tuple[str, Any]]:
+    return _GPT2_SETTINGS if model_type == "gpt2" else _BERT_SETTINGS
+
+
+def obstacle(settings: dict[str, Any]) -> str | None:
+    """The setting of a config.json that our transformer cannot follow, if there is one."""
+    model_type = settings.get("model_type")
+    if not isinstance(model_type, str) or model_type not in BODIES:
+        return f"model_type={model_type!r}"
+    key, default = _settings(model_type)["activation"]
+    if str(settings.get(key, default)) not in _ACTIVATIONS:
+        return f"{key}={settings[key]!r}"
+    required = _REQUIRED if model_type == "gpt2" else {**_REQUIRED, "is_decoder": False}
+    return next(
+        (f"{key}={settings[key]!r}" for key in required if settings.get(key) not in (None, required[key])), None
+    )
+
+
+def read_config(settings: dict[str, Any], binary_head: bool) -> ModelConfig:
+    model_type = settings["model_type"]
+    ours = {name: settings.get(key, default) for name, (key, default) in _settings(model_type).items()}
+    ours["activation"] = _ACTIVATIONS[ours["activation"]]
+    if model_type == "gpt2":
+        return ModelConfig(kind="gpt", **ours)
+    if BODIES[model_type] == "roberta":
+        offset = settings.get("pad_token_id", 1) + 1
+        ours |= {"position_offset": offset, "max_positions": ours["max_positions"] - offset}
+        ours |= {"head_activation": None if ours["activation"] == "gelu" else "gelu"}
+    norm = "pre" if model_type == "megatron-bert" else "post"
+    return ModelConfig(kind="bert", norm=norm, binary_head=binary_head, **ours)
+
+
+def write_config(config: ModelConfig) -> dict[str, Any]:
+    """The config.json of the class that has this architecture."""
+    if config.kind == "gpt":
+        model_type, architecture = "gpt2", "GPT2LMHeadModel"
+    elif config.position_offset:
+        model_type, architecture = "roberta", "RobertaForMaskedLM"
+    else:
+        model_type, prefix = ("bert", "Bert") if config.norm == "post" else ("megatron-bert", "MegatronBert")
+        architecture = prefix + ("ForPreTraining" if config.binary_head else "ForMaskedLM")
+    for refused, what in (
+        (config.kind not in ("gpt", "bert"), f"a model of kind={config.kind!r}"),
+        (config.positions != "learned", f"{architecture} with positions={config.positions!r}"),
+        (config.head_width * config.heads != config.hidden, f"{architecture} with head_size={config.head_size}"),
+        (model_type == "gpt2" and config.norm != "pre", "a GPT with norm='post'"),
+        (model_type == "gpt2" and config.token_types, "a GPT with token_types"),
+        (model_type == "roberta" and config.norm != "post", "a RoBERTa with norm='pre'"),
+        (model_type == "roberta" and config.binary_head, "a RoBERTa with binary_head"),
+    ):
+        if refused:
+            raise InvalidValue(f"transformers has no class for {what}; convert to format='workbench' instead.")
+    ours = {
+        **config.to_dict(),
+        "ffn_hidden": config.ffn_width,
+        "vocab_size": config.vocab_rows,
+        "max_positions": (config.max_positions or 0) + config.position_offset,
+        "attention_dropout": config.dropout if config.attention_dropout is None else config.attention_dropout,
+        "activation": next(theirs for theirs, name in _ACTIVATIONS.items() if name == config.activation),
+    }
+    settings = {key: ours[name] for name, (key, _) in _settings(model_type).items()}
+    if model_type == "gpt2":
+        settings["embd_pdrop"] = config.dropout
+    if model_type == "roberta":
+        settings["pad_token_id"] = config.position_offset - 1
+    return {"architectures": [architecture], "model_type": model_type, "tie_word_embeddings": True, **settings}

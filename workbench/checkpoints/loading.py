@@ -1,0 +1,65 @@
+"""From a checkpoint of any format to a model that runs."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import torch
+
+from workbench.checkpoints.formats import open_checkpoint
+from workbench.checkpoints.source import Source, listed
+from workbench.errors import InvalidValue, check_choice, check_int
+from workbench.launch import resolve_device
+from workbench.models import BiEncoder, build_model
+from workbench.store import StrPath
+
+_DTYPES = {
+    "float32": torch.float32,
+    "float16": torch.float16,
+    "bfloat16": torch.bfloat16,
+    "float64": torch.float64,
+    "fp32": torch.float32,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+}
+
+
+def parse_dtype(dtype: torch.dtype | str) -> torch.dtype:
+    return _DTYPES[check_choice("dtype", str(dtype).removeprefix("torch."), _DTYPES)]
+
+
+def load_model(
+    source: StrPath | Source,
+    dtype: torch.dtype | str | None = None,
+    *,
+    device: str = "cpu",
+    max_positions: int | None = None,
+    tower: str | None = None,
+) -> Any:
+    """The model in a checkpoint of any format, in eval mode. Logits cover the true vocabulary if its size is known.
+
+    ``dtype`` defaults to float32, whatever is stored; ``"auto"`` keeps the stored type. ``max_positions`` extends the
+    position table by repeating its rows. ``tower="context"`` or ``"query"`` loads that half of a bi-encoder alone.
+    """
+    opened, device = open_checkpoint(source), resolve_device(device)
+    config = opened.config.padded(1)
+    if max_positions is not None:
+        if config.huggingface is not None:
+            raise InvalidValue("max_positions cannot change a model that transformers runs; leave it out.")
+        config = config.replace(max_positions=check_int("max_positions", max_positions))
+    stored = opened.dtypes[next(iter(opened.specs))]
+    dtype = stored if dtype == "auto" else parse_dtype(torch.float32 if dtype is None else dtype)
+    with torch.device("meta"):
+        model = build_model(config)
+    if tower is not None:
+        if not isinstance(model, BiEncoder):
+            raise InvalidValue(f"tower={tower!r} is for bi-encoders, and this is a {config.kind!r}; leave it out.")
+        model.keep_tower(check_choice("tower", tower, ("query", "context")))
+    if opened.fresh:
+        warnings.warn(f"{listed(opened.fresh)}: not in the checkpoint, so untrained.", stacklevel=2)
+    if opened.unexpected:
+        warnings.warn(f"{listed(opened.unexpected)}: in the checkpoint, but not used by the model.", stacklevel=2)
+    model.to(dtype).to_empty(device=device).tie()
+    opened.load_into(model.weights(), config)
+    return model.eval()

@@ -1,0 +1,173 @@
+"""Our own format: a store folder of safetensors shards, which any layout can read."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+import uuid
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from workbench import store
+from workbench.checkpoints.files import copy_tokenizer, map_safetensors, tokenizer_folder
+from workbench.checkpoints.pieces import Piece, check_cover, fill
+from workbench.checkpoints.source import CheckpointInfo, Shard, Source, check_shape, listed, local_part, reading
+from workbench.errors import Damaged, InvalidValue, NotFound, WorkbenchError
+from workbench.models import ModelConfig, tensor_specs
+
+KIND, VERSION = "checkpoint", 1
+
+
+def moment_name(moment: str, name: str) -> str:
+    """The stored name of an optimiser's tensor, such as ``"exp_avg"``, for the weight ``name``."""
+    return f"{moment}/{name}"
+
+
+def weight_name(stored: str) -> str:
+    """The weight to which a stored tensor belongs."""
+    return stored.rpartition("/")[2]
+
+
+def summary(info: CheckpointInfo, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
+    """What the manifest says of a checkpoint."""
+    return {**vars(info), "config": info.config.to_dict(), "shapes": dict(shapes)}
+
+
+def last_of_run(run: Path) -> Path:
+    """The latest checkpoint of a run that was saved to its end."""
+    steps = [path for path in (run / "checkpoints").iterdir() if re.fullmatch(r"step-\d+", path.name)]
+    steps.sort(key=lambda path: int(path.name[5:]), reverse=True)
+    for path in steps:
+        if (path / store.MANIFEST).exists() or (path / store.STAGING / store.MANIFEST).exists():
+            if path != steps[0]:
+                warnings.warn(f"{steps[0]} is unfinished, so {path.name} is used.", stacklevel=2)
+            return path
+    raise NotFound(f"The run in {run} has no finished checkpoint; train until it has saved one.")
+
+
+class NativeSource(Source):
+    format = "workbench"
+
+    def __init__(self, path: Path) -> None:
+        folder = store.open_folder(path, KIND, VERSION)
+        self.path, self.tokenizer = folder.path, tokenizer_folder(folder.path)
+        self.dtypes, self.shards = {}, []
+        self._pieces: dict[str, list[Piece]] = defaultdict(list)
+        for name in folder.files:
+            if name.endswith(".safetensors"):
+                self._add_shard(self.path / name)
+        with reading(self.path / store.MANIFEST):
+            fields = {field.name: folder.summary[field.name] for field in dataclasses.fields(CheckpointInfo)}
+            self.info = CheckpointInfo(**{**fields, "config": ModelConfig.from_dict(fields["config"])})
+            self.shapes = {name: tuple(shape) for name, shape in folder.summary["shapes"].items()}
+            for name in {**self.shapes, **self._pieces}:
+                check_cover(self.path, name, self._pieces[name], self.shapes.get(name, (0,)))
+            for name, spec in self.specs.items():
+                check_shape(self.path, name, self.shapes[name], spec.shape)
+        self.has_optimizer = len(self.shapes) > len(self.specs)
+
+    def _add_shard(self, file: Path) -> None:
+        tensors, metadata = map_safetensors(file)
+        with reading(file):
+            places = json.loads(metadata["DCP_SHARDING_INFO"]) if "DCP_SHARDING_INFO" in metadata else None
+            for name, tensor in tensors.items():
+                offsets = tuple(map(int, places[name]["saved_offsets"])) if places else (0,) * tensor.dim()
+                self._pieces[name].append(Piece(offsets, tuple(tensor.shape), tensor.detach))
+                if self.dtypes.setdefault(name, tensor.dtype) != tensor.dtype:
+                    raise Damaged(f"{name} has another type in {file} than in other shards; restore it from a copy.")
+        self.shards.append(Shard(file, tuple(tensors)))
+
+    def _read(self, name: str) -> Tensor:
+        pieces, shape = self._pieces[name], self.shapes[name]
+        if len(pieces) == 1:
+            return pieces[0].read()
+        return fill(torch.empty(shape, dtype=self.dtypes[name]), (0,) * len(shape), pieces)
+
+    def load_parts(self, tensors: Mapping[str, Tensor]) -> None:
+        if missing := [name for name in tensors if name not in self.shapes]:
+            what = "" if self.has_optimizer else " It holds weights only: start a new run from it instead of resuming."
+            raise InvalidValue(f"{self.path} does not hold {listed(missing)}; check that it is this model's.{what}")
+        for name, tensor in tensors.items():
+            spec, shape = self.specs.get(weight_name(name)), self.shapes[name]
+            repadded = spec and spec.vocabulary and shape and len(tensor) >= (self.config.vocab_size or shape[0])
+            if tuple(tensor.shape) != ((len(tensor), *shape[1:]) if repadded else shape):
+                raise InvalidValue(
+                    f"{name} has shape {shape} in {self.path}, but this model needs {tuple(tensor.shape)}; "
+                    "keep the checkpoint's sizes."
+                )
+        for name, tensor in tensors.items():
+            local, offsets = local_part(tensor)
+            fill(local if tensor.shape == self.shapes[name] else local.zero_(), offsets, self._pieces[name])
+
+
+def load_sharded(path: store.StrPath, tensors: Mapping[str, Tensor]) -> CheckpointInfo:
+    """Fill tensors and DTensors in place. Each rank reads only its own parts, and needs no other rank."""
+    source = NativeSource(store.as_path("path", path))
+    source.load_parts(tensors)
+    return source.info
+
+
+def save_sharded(
+    out: store.StrPath,
+    tensors: Mapping[str, Tensor],
+    info: CheckpointInfo,
+    *,
+    tokenizer: store.StrPath | None = None,
+    overwrite: bool = False,
+    group: dist.ProcessGroup | None = None,
+) -> Path:
+    """Write one checkpoint from all ranks of ``group``, and return on each when it is whole.
+
+    A tensor that several ranks pass under one name is written once. ``tokenizer`` is a folder with its files.
+    """
+    import torch.distributed.checkpoint as dcp
+
+    root, alone = store.as_path("out", out), not dist.is_initialized()
+    gathered: list[Any] = [{name: tuple(tensor.shape) for name, tensor in tensors.items()}]
+    if not alone:
+        mine, gathered = gathered[0], [None] * dist.get_world_size(group)
+        dist.all_gather_object(gathered, mine, group)
+    shapes = {name: shape for part in gathered for name, shape in part.items()}
+    if wrong := [name for name, spec in tensor_specs(info.config).items() if shapes.get(name) != spec.shape]:
+        raise InvalidValue(f"{listed(wrong)}: missing, or not of the shape that the config gives; pass every weight.")
+
+    def on_first_rank(work: Callable[[], object]) -> None:
+        failure: list[WorkbenchError | None] = [None]
+        if alone or dist.get_rank(group) == 0:
+            try:
+                work()
+            except WorkbenchError as error:
+                failure = [error]
+        if not alone:
+            dist.broadcast_object_list(failure, group=group, group_src=0)
+        if failure[0] is not None:
+            raise failure[0]
+
+    def describe() -> dict[str, Any]:
+        copy_tokenizer(None if tokenizer is None else store.as_path("tokenizer", tokenizer), job.path)
+        return summary(info, shapes)
+
+    # Weights are not a function of a plan, so no earlier result may pass for this one.
+    job = store.Build(root, store.Plan(KIND, VERSION, {"step": info.step}, {"the model": uuid.uuid4().hex}))
+    with ExitStack() as writing:
+        on_first_rank(lambda: writing.enter_context(store.build(root, job.plan, overwrite=overwrite)))
+        writer = dcp.HuggingFaceStorageWriter(str(job.path), save_distributed=True)
+        state = {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "torch.distributed is disabled")
+                dcp.save(state, storage_writer=writer, process_group=group, no_dist=alone)
+        except dcp.CheckpointException as error:  # It is no Exception, and would escape every handler.
+            rank, (cause, _) = min(error.failures.items())
+            raise WorkbenchError(f"Rank {rank} could not write to {root} ({cause}); check the disk.") from cause
+        on_first_rank(lambda: job.finish(describe))
+    return root

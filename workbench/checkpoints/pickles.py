@@ -1,0 +1,64 @@
+"""Other people's pickles, read so that nothing outside an allow-list is ever called."""
+
+from __future__ import annotations
+
+import argparse
+import pickle
+import re
+import warnings
+import zipfile
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import torch
+
+from workbench.checkpoints.source import reading
+from workbench.errors import InvalidValue
+
+
+class StandIn:
+    """Takes the place of an enum or a loss scaler of Megatron's, which is not installed. It is never written."""
+
+    def __init__(self, *values: object) -> None:
+        self.values = values
+
+
+_STAND_INS = [
+    *(
+        f"megatron.{module}.{name}"
+        for module in ("model.enums", "core.enums", "legacy.model.enums", "core.transformer.enums")
+        for name in ("ModelType", "AttnMaskType", "AttnType", "AttnBackend", "LayerType")
+    ),
+    *(f"{root}fp16.loss_scaler.{name}" for root in ("", "megatron.") for name in ("LossScaler", "DynamicLossScaler")),
+]
+_RECONSTRUCT = np.empty(0).__reduce__()[0]
+_ALLOWED: list[Any] = [
+    argparse.Namespace,
+    np.ndarray,
+    np.dtype,
+    np.dtypes.UInt32DType,  # The state of NumPy's random generator.
+    (_RECONSTRUCT, "numpy.core.multiarray._reconstruct"),
+    (_RECONSTRUCT, "numpy._core.multiarray._reconstruct"),
+    *((StandIn, name) for name in _STAND_INS),
+]
+
+
+def refusal(file: Path, name: str) -> InvalidValue:
+    return InvalidValue(
+        f"{file} is a pickle that names {name}, which is not on the allow-list, so it was not loaded and nothing in "
+        "it ran. If you trust the file, load it where it was made, and save it again without that object."
+    )
+
+
+def load_torch_file(file: Path, content: IO[bytes] | None = None) -> Any:
+    """What ``torch.save`` wrote to ``file``, or to its part ``content``. A zip file's tensors are mapped, not read."""
+    with reading(file), torch.serialization.safe_globals(_ALLOWED), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Detected pickle protocol")
+        try:
+            mapped = content is None and zipfile.is_zipfile(file)
+            return torch.load(content or file, map_location="cpu", weights_only=True, mmap=mapped)
+        except pickle.UnpicklingError as error:
+            if named := re.search(r"GLOBAL (\S+)", str(error)):
+                raise refusal(file, named[1]) from None
+            raise ValueError("it is not a pickle of tensors") from None

@@ -1,0 +1,80 @@
+"""A retriever: towers that turn queries and contexts into vectors, to be compared by inner product."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from workbench.errors import InvalidValue
+from workbench.models.config import ModelConfig
+from workbench.models.layers import Linear, Table
+from workbench.models.transformer import Model, Transformer
+
+
+def _average(vectors: Tensor, weights: Tensor) -> Tensor:
+    """(batch, token, hidden) by (batch, token). A row without weight gives zeros."""
+    shares = weights / weights.sum(-1, keepdim=True).clamp_min(1e-9)
+    return (shares[:, None, :].to(vectors.dtype) @ vectors)[:, 0]
+
+
+class TransformerTower(Transformer):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        self.pooler = Linear(config.hidden, config.hidden) if config.pooling == "pooler" else None
+        self.projection = Linear(config.hidden, config.projection) if config.projection else None
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        hidden = self.run_layers(self.embedding(input_ids), attention_mask)
+        pooled = _average(hidden, attention_mask.float()) if self.config.pooling == "mean" else hidden[:, 0]
+        if self.pooler is not None:
+            pooled = self.pooler(pooled).tanh()
+        return pooled if self.projection is None else self.projection(pooled)
+
+
+class BagTower(Model):
+    """The average of the tokens' vectors, under a learned weight for each token of the vocabulary."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        self.words = Table(config.vocab_rows, config.hidden, split=0)
+        self.log_weights = Table(config.vocab_rows, 1, split=0)
+        self.projection = Linear(config.hidden, config.projection, bias=False) if config.projection else None
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        pooled = _average(self.words(input_ids), self.log_weights(input_ids)[..., 0].float().exp() * attention_mask)
+        return pooled if self.projection is None else self.projection(pooled)
+
+
+class BiEncoder(Model):
+    """Its towers are ``query`` and ``context``, or the one ``shared``."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        tower = BagTower if config.tower == "bag" else TransformerTower
+        self.shared = tower(config) if config.shared_towers else None
+        self.query = None if config.shared_towers else tower(config)
+        self.context = None if config.shared_towers else tower(config)
+
+    def keep_tower(self, name: str) -> None:
+        """Remove the tower that is not ``name``."""
+        setattr(self, "context" if name == "query" else "query", None)
+
+    def _embed(self, name: str, input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
+        tower = self.shared or getattr(self, name)
+        if tower is None:
+            raise InvalidValue(f"This bi-encoder was loaded without its {name} tower; load it without tower=.")
+        self._check_tokens("input_ids", input_ids, attention_mask)
+        vectors = tower(input_ids, torch.ones_like(input_ids) if attention_mask is None else attention_mask)
+        return F.normalize(vectors, dim=-1) if self.config.normalize else vectors
+
+    def embed_query(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        return self._embed("query", input_ids, attention_mask)
+
+    def embed_context(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        return self._embed("context", input_ids, attention_mask)
+
+    def forward(
+        self, query_ids: Tensor, query_mask: Tensor | None, context_ids: Tensor, context_mask: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        return self.embed_query(query_ids, query_mask), self.embed_context(context_ids, context_mask)

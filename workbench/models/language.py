@@ -1,0 +1,95 @@
+"""GPT and BERT: the transformer with a head that is tied to its word table."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from workbench.errors import InvalidValue
+from workbench.models.config import ModelConfig
+from workbench.models.layers import ACTIVATIONS, Cache, Linear, make_norm
+from workbench.models.transformer import Output, Transformer
+
+
+class VocabularyProjection(Linear):
+    """Logits for every row of the word table, with -inf for those that only pad it."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config.hidden, config.vocab_rows, split=0, bias=config.kind == "bert")
+        self.tokens = config.vocab_size or config.vocab_rows
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.tokens == self.out_features:
+            return F.linear(input, self.weight, self.bias)
+        # Made from the weight, so that it is a distributed tensor whenever the weight is one.
+        new = self.weight.detach().new_full
+        padding = torch.cat([new((self.tokens,), 0.0), new((self.out_features - self.tokens,), -torch.inf)])
+        return F.linear(input, self.weight, padding if self.bias is None else self.bias + padding)
+
+
+class Head(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.dense = None
+        if config.kind == "bert":
+            self.dense = Linear(config.hidden, config.hidden)
+            self.activation = ACTIVATIONS[config.head_activation or config.activation]
+            self.norm = make_norm(config)
+        self.output = VocabularyProjection(config)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        if self.dense is not None:
+            hidden = self.norm(self.activation(self.dense(hidden)))
+        return self.output(hidden)
+
+
+class LanguageModel(Transformer):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        self.head: Any = Head(config)
+        self.pooler = Linear(config.hidden, config.hidden) if config.binary_head else None
+        self.binary_head = Linear(config.hidden, 2) if config.binary_head else None
+        self.tie()
+
+    def tie(self) -> None:
+        if self.embedding is not None and self.head is not None:
+            self.head.output.weight = self.embedding.words.weight
+
+    def weights(self) -> dict[str, Tensor]:
+        weights = super().weights()
+        if self.head is not None:
+            weights.setdefault("embedding.words.weight", weights.pop("head.output.weight"))
+        return weights
+
+    def keep_stage(self, layers: Collection[int], *, first: bool, last: bool) -> None:
+        """Remove all but one pipeline stage: these layers (from 0), the embedding if first, the heads if last."""
+        for number in [number for number in self.layers if int(number) not in layers]:
+            del self.layers[number]
+        if not first:
+            self.embedding = None
+        if not last:
+            self.norm = self.head = self.pooler = self.binary_head = None
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        *,
+        select: Tensor | None = None,
+        cache: Cache | None = None,
+    ) -> Output:
+        """``attention_mask`` is 1 for real tokens. ``select`` is true where logits are wanted."""
+        if cache is not None and not self.config.causal:
+            raise InvalidValue(f"A {self.config.kind!r} model looks ahead, so it cannot use a cache; leave it out.")
+        seen = cache.length if cache else 0
+        self._check_tokens("input_ids", input_ids, attention_mask, seen=seen)
+        hidden = self.run_layers(self.embedding(input_ids, token_type_ids, seen), attention_mask, cache)
+        output = Output(self.head(hidden if select is None else hidden[select]))
+        if self.pooler is not None and self.binary_head is not None:
+            output.binary_logits = self.binary_head(self.pooler(hidden[:, 0]).tanh())
+        return output

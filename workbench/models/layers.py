@@ -1,0 +1,178 @@
+"""The parts of a transformer layer. Heads are counted with -1, so the code also runs on a tensor-parallel slice."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from workbench.models.config import ModelConfig
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+}
+
+Rotation = tuple[Tensor, Tensor]
+
+
+class Linear(nn.Linear):
+    """A linear layer that knows which axis of its weight tensor parallelism splits."""
+
+    def __init__(self, inputs: int, outputs: int, split: int | None = None, bias: bool = True) -> None:
+        super().__init__(inputs, outputs, bias)
+        self.split = split
+
+    def reset_parameters(self) -> None:
+        """Values come from ``initial_tensor`` or from a checkpoint."""
+
+
+class Table(nn.Embedding):
+    def __init__(self, rows: int, width: int, split: int | None = None) -> None:
+        super().__init__(rows, width)
+        self.split = split
+
+    def reset_parameters(self) -> None:
+        """Values come from ``initial_tensor`` or from a checkpoint."""
+
+
+def make_norm(config: ModelConfig) -> nn.LayerNorm:
+    return nn.LayerNorm(config.hidden, eps=config.norm_eps)
+
+
+class Cache:
+    """What earlier calls computed, so that generation feeds only the new tokens. ``length`` counts those seen."""
+
+    def __init__(self) -> None:
+        self.length = 0
+        self.held: dict[nn.Module, tuple[Tensor, ...]] = {}
+
+    def extend(self, owner: nn.Module, axis: int, *new: Tensor) -> tuple[Tensor, ...]:
+        """Append to what ``owner`` holds, and return the whole."""
+        if owner in self.held:
+            new = tuple(torch.cat(pair, axis) for pair in zip(self.held[owner], new, strict=True))
+        self.held[owner] = new
+        return new
+
+    def __repr__(self) -> str:
+        return f"Cache(length={self.length})"
+
+
+def rotation(config: ModelConfig, start: int, length: int, device: torch.device) -> Rotation | None:
+    """Cosines and signed sines, (position, 1, head size), or None if positions are learned."""
+    if config.positions != "rotary":
+        return None
+    rates = 10_000.0 ** (torch.arange(0, config.head_width, 2, device=device) / -config.head_width)
+    angles = torch.arange(start, start + length, device=device)[:, None, None] * rates
+    cos, sin = angles.cos(), angles.sin()
+    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+
+def rotate(x: Tensor, by: Rotation | None) -> Tensor:
+    """Turn (..., position, head, head size) by its positions."""
+    if by is None:
+        return x
+    return torch.addcmul(x * by[0], x.roll(x.shape[-1] // 2, -1), by[1]).to(x.dtype)
+
+
+def real_tokens(mask: Tensor | None) -> Tensor | None:
+    """A boolean mask, or None if it hides nothing, which lets attention take its fastest kernel."""
+    return None if mask is None or bool(mask.all()) else mask.bool()
+
+
+def key_mask(real: Tensor | None) -> Tensor | None:
+    """(row, key) to (row, 1, 1, key). A row with no real key sees them all, so that its unused result is finite."""
+    if real is None:
+        return None
+    return (real | ~real.any(-1, keepdim=True))[:, None, None, :]
+
+
+def causal_mask(real: Tensor | None, start: int, length: int, device: torch.device) -> Tensor | None:
+    """The mask for ``length`` queries after ``start`` cached tokens, or None where attention needs no tensor."""
+    if real is None and (start == 0 or length == 1):
+        return None
+    keys = torch.arange(start + length, device=device)
+    queries = keys[start:, None]
+    if real is None:
+        return keys <= queries
+    return ((keys < queries) & real[:, None, None, :]) | (keys == queries)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: ModelConfig, causal: bool = False) -> None:
+        super().__init__()
+        width = config.heads * config.head_width
+        self.query = Linear(config.hidden, width, split=0)
+        self.key = Linear(config.hidden, width, split=0)
+        self.value = Linear(config.hidden, width, split=0)
+        self.out = Linear(width, config.hidden, split=1)
+        self.head_width = config.head_width
+        self.causal = causal
+        self.dropout = config.dropout if config.attention_dropout is None else config.attention_dropout
+
+    def heads(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (-1, self.head_width))
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        """(row, position, head, head size) three times, to (row, position, width)."""
+        mixed = F.scaled_dot_product_attention(
+            query.transpose(1, 2),
+            key.transpose(1, 2),
+            value.transpose(1, 2),
+            attn_mask=mask,
+            dropout_p=self.dropout if self.training else 0.0,
+            is_causal=self.causal and mask is None and query.shape[1] > 1,
+        )
+        return mixed.transpose(1, 2).flatten(2)
+
+
+class SelfAttention(Attention):
+    def forward(self, x: Tensor, mask: Tensor | None, turn: Rotation | None, cache: Cache | None = None) -> Tensor:
+        query, key = rotate(self.heads(self.query(x)), turn), rotate(self.heads(self.key(x)), turn)
+        value = self.heads(self.value(x))
+        if cache is not None:
+            key, value = cache.extend(self, 1, key, value)
+        return self.out(self.attend(query, key, value, mask))
+
+
+class MLP(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.up = Linear(config.hidden, config.ffn_width, split=0)
+        self.down = Linear(config.ffn_width, config.hidden, split=1)
+        self.activation = ACTIVATIONS[config.activation]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(self.activation(self.up(x)))
+
+
+class Block(nn.Module):
+    """Self-attention, then a feed-forward network. Subclasses put cross-attention between the two."""
+
+    def __init__(self, config: ModelConfig, causal: bool) -> None:
+        super().__init__()
+        self.attention_norm = make_norm(config)
+        self.attention = SelfAttention(config, causal)
+        self.mlp_norm = make_norm(config)
+        self.mlp = MLP(config)
+        self.dropout = nn.Dropout(config.dropout)
+        self.pre_norm = config.norm == "pre"
+
+    def attend(self, x: Tensor, mask: Tensor | None, turn: Rotation | None, cache: Cache | None = None) -> Tensor:
+        if self.pre_norm:
+            return x + self.dropout(self.attention(self.attention_norm(x), mask, turn, cache))
+        return self.attention_norm(x + self.dropout(self.attention(x, mask, turn, cache)))
+
+    def feed_forward(self, x: Tensor) -> Tensor:
+        if self.pre_norm:
+            return x + self.dropout(self.mlp(self.mlp_norm(x)))
+        return self.mlp_norm(x + self.dropout(self.mlp(x)))
+
+
+class Layer(Block):
+    def forward(self, x: Tensor, mask: Tensor | None, turn: Rotation | None, cache: Cache | None = None) -> Tensor:
+        return self.feed_forward(self.attend(x, mask, turn, cache))

@@ -1,0 +1,282 @@
+"""Retro: a GPT whose chosen layers attend to the encoded neighbours of the latest whole chunk.
+
+With chunks of m tokens, the neighbours of chunk u serve the m positions from (u + 1) * m - 1, its last token, on.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from workbench.errors import InvalidValue
+from workbench.models.config import ModelConfig
+from workbench.models.language import LanguageModel
+from workbench.models.layers import (
+    Attention,
+    Block,
+    Cache,
+    Layer,
+    Rotation,
+    key_mask,
+    make_norm,
+    real_tokens,
+    rotate,
+    rotation,
+)
+from workbench.models.transformer import Output
+
+
+def is_retrieval_tensor(name: str) -> bool:
+    """Whether Retro adds this tensor to a GPT. The others are the base, which retrofitting may freeze."""
+    return ".cross_" in name or ".encoder." in name
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """Which positions one call covers, and what is real in them."""
+
+    chunk_length: int
+    start: int
+    end: int
+    real_tokens: Tensor | None  # (batch, position), from position 0
+    real_neighbors: Tensor | None  # (batch, chunk, neighbour, token), from chunk 0
+    weights: dict[int, Tensor] | None  # Receives the cross-attention weights.
+
+    @property
+    def new_chunks(self) -> slice:
+        """The chunks that this call completes."""
+        return slice(self.start // self.chunk_length, self.end // self.chunk_length)
+
+
+class QueryAttention(Attention):
+    """Neighbours attend to the chunk that retrieved them, whose keys and values they share."""
+
+    def forward(self, x: Tensor, chunks: Tensor, mask: Tensor | None, turn: Rotation | None) -> Tensor:
+        """``x`` is (chunk * neighbour, token, hidden), and ``chunks`` (chunk, token, hidden)."""
+        count, length, _ = chunks.shape
+        query = rotate(self.heads(self.query(x)), turn).unflatten(0, (count, -1)).flatten(1, 2)
+        key = rotate(self.heads(self.key(chunks)), turn and (turn[0][:length], turn[1][:length]))
+        return self.out(self.attend(query, key, self.heads(self.value(chunks)), mask)).view_as(x)
+
+
+class ConditionedLayer(Block):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config, causal=False)
+        self.cross_norm = make_norm(config)
+        self.cross_attention = QueryAttention(config)
+
+    def forward(
+        self, x: Tensor, mask: Tensor | None, turn: Rotation | None, chunks: Tensor, chunk_mask: Tensor | None
+    ) -> Tensor:
+        x = self.attend(x, mask, turn)
+        x = x + self.dropout(self.cross_attention(self.cross_norm(x), chunks, chunk_mask, turn))
+        return self.feed_forward(x)
+
+
+class NeighborEncoder(nn.Module):
+    """Encodes each neighbour alone, in both directions. The first layer also reads the query chunk."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        rest = [Layer(config, causal=False) for _ in range(config.encoder_layers - 1)]
+        self.layers = nn.ModuleList([ConditionedLayer(config), *rest])
+        self.norm = make_norm(config) if config.encoder_norm else None
+
+    def forward(self, embedded: Tensor, hidden: Tensor, reading: _Reading, cache: Cache | None) -> Tensor:
+        """Encode the neighbours, (batch, chunk, neighbour, token, hidden), of the chunks that ``hidden`` completes."""
+        new, size = reading.new_chunks, reading.chunk_length
+        length = embedded.shape[1] * size
+        if cache is not None:
+            (hidden,) = cache.extend(self, 1, hidden)
+            cache.held[self] = (hidden[:, length:],)
+        if not length:
+            return embedded
+        chunks = hidden[:, :length].reshape(-1, size, hidden.shape[-1])
+        mask = chunk_mask = None
+        if reading.real_tokens is not None:
+            chunk_mask = key_mask(reading.real_tokens[:, new.start * size : new.stop * size].reshape(-1, size))
+        if reading.real_neighbors is not None:
+            mask = key_mask(reading.real_neighbors[:, new].flatten(0, 2))
+        x = embedded.flatten(0, 2)
+        turn = rotation(self.config, 0, x.shape[1], x.device)
+        first, *rest = self.layers
+        x = first(x, mask, turn, chunks, chunk_mask)
+        for layer in rest:
+            x = layer(x, mask, turn)
+        return (x if self.norm is None else self.norm(x)).view(embedded.shape)
+
+
+class ChunkedCrossAttention(Attention):
+    """In the copy-ready form a token's key is that of the token before it, so a match points at what comes next."""
+
+    def __init__(self, config: ModelConfig, number: int) -> None:
+        super().__init__(config)
+        self.config = config
+        self.number = number
+
+    def _turn(self, start: int, length: int, device: torch.device) -> Rotation | None:
+        return rotation(self.config, start, length, device) if self.config.cross_attention == "paper" else None
+
+    def _keys_and_values(self, encoded: Tensor, cache: Cache | None) -> tuple[Tensor, ...]:
+        """(batch, chunk, neighbour * token, head, head size), with the cached latest chunk in front."""
+        if cache is not None and not encoded.shape[1]:
+            return cache.held[self]
+        key = self.heads(self.key(encoded))
+        if self.config.cross_attention == "copy_ready":
+            key = F.pad(key[:, :, :, :-1], (0, 0, 0, 0, 1, 0))
+        key = rotate(key, self._turn(0, encoded.shape[3], encoded.device)).flatten(2, 3)
+        value = self.heads(self.value(encoded)).flatten(2, 3)
+        if cache is not None:
+            key, value = cache.extend(self, 1, key, value)
+            cache.held[self] = (key[:, -1:], value[:, -1:])
+        return key, value
+
+    def forward(self, x: Tensor, encoded: Tensor, reading: _Reading, cache: Cache | None) -> Tensor:
+        size, start, end = reading.chunk_length, reading.start, reading.end
+        chunks = slice(max(start // size - 1, 0), end // size)
+        # The windows that these chunks serve cover positions low to high. Queries are padded to fill them.
+        low, high = (chunks.start + 1) * size - 1, (chunks.stop + 1) * size - 1
+        unserved, before = max(low - start, 0), max(start - low, 0)
+        served = slice(before, before + end - start - unserved)
+
+        def positions(windows: Tensor) -> Tensor:
+            """(batch * chunk, position in window, ...) to (batch, served position, ...)."""
+            return windows.unflatten(0, (len(x), -1)).flatten(1, 2)[:, served]
+
+        query = self.heads(F.pad(self.query(x[:, unserved:]), (0, 0, before, high - end)))
+        query = rotate(query.unflatten(1, (-1, size)).flatten(0, 1), self._turn(size - 1, size, x.device))
+        key, value = (part.flatten(0, 1) for part in self._keys_and_values(encoded, cache))
+        real = None if reading.real_neighbors is None else reading.real_neighbors[:, chunks].flatten(0, 1).flatten(1)
+        result = self.out(positions(self.attend(query, key, value, key_mask(real))))
+        if real is not None:  # A chunk without neighbours adds nothing, not even the bias.
+            result = result * positions(real.any(-1)[:, None, None].expand(-1, size, 1))
+        if reading.weights is not None:
+            scores = torch.einsum("rqhd,rkhd->rqhk", query.float(), key.float()) / self.head_width**0.5
+            if real is not None:
+                scores = scores.masked_fill(~real[:, None, None], -torch.inf)
+            weights = F.pad(positions(scores.softmax(-1).nan_to_num()).transpose(1, 2), (0, 0, unserved, 0))
+            reading.weights[self.number] = weights.unflatten(-1, encoded.shape[2:4])
+        return F.pad(result, (0, 0, unserved, 0))
+
+
+class RetroLayer(Block):
+    """A decoder layer with chunked cross-attention. The first of them owns the neighbour encoder."""
+
+    def __init__(self, config: ModelConfig, number: int) -> None:
+        super().__init__(config, causal=True)
+        self.cross_norm = make_norm(config)
+        self.cross_attention = ChunkedCrossAttention(config, number)
+        self.encoder = NeighborEncoder(config) if number == config.cross_layers[0] else None
+
+    def forward(
+        self,
+        x: Tensor,
+        mask: Tensor | None,
+        turn: Rotation | None,
+        cache: Cache | None = None,
+        encoded: Tensor | None = None,
+        reading: _Reading | None = None,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """Returns the hidden states; when it is given neighbours, also those, encoded."""
+        x = self.attend(x, mask, turn, cache)
+        if encoded is None or reading is None:
+            return self.feed_forward(x)
+        normed = self.cross_norm(x)
+        if self.encoder is not None:
+            encoded = self.encoder(encoded, normed, reading, cache)
+        if reading.end >= reading.chunk_length:
+            x = x + self.dropout(self.cross_attention(normed, encoded, reading, cache))
+        return self.feed_forward(x), encoded
+
+
+class Retro(LanguageModel):
+    def _make_layer(self, number: int) -> nn.Module:
+        if number + 1 in self.config.cross_layers:
+            return RetroLayer(self.config, number + 1)
+        return super()._make_layer(number)
+
+    def embed_neighbors(self, neighbor_tokens: Tensor) -> Tensor:
+        """(batch, chunk, neighbour, token) to the ``encoded`` input of the first stage."""
+        return self.embedding(neighbor_tokens)
+
+    def run_stage(
+        self,
+        hidden: Tensor,
+        encoded: Tensor,
+        attention_mask: Tensor | None = None,
+        neighbor_mask: Tensor | None = None,
+        cache: Cache | None = None,
+        weights: dict[int, Tensor] | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """``run_layers`` with the neighbours of each whole chunk, which the first Retro layer encodes in passing."""
+        start, real = cache.length if cache else 0, real_tokens(attention_mask)
+        size = encoded.shape[3] // self.config.neighbor_chunks
+        reading = _Reading(size, start, start + hidden.shape[1], real, real_tokens(neighbor_mask), weights)
+        mask, turn = self._self_attention_inputs(hidden, real, start)
+        for number, layer in self.layers.items():
+            if int(number) + 1 in self.config.cross_layers:
+                hidden, encoded = layer(hidden, mask, turn, cache, encoded, reading)
+            else:
+                hidden = layer(hidden, mask, turn, cache)
+        return self._finish(hidden, cache), encoded
+
+    def _chunk_length(self, neighbor_tokens: Tensor, batch: int, length: int) -> int:
+        rows, chunks, _, tokens = shape = tuple(neighbor_tokens.shape)
+        known, parts = self.config.chunk_length, self.config.neighbor_chunks
+        size = known or max(tokens // parts, 1)
+        if tokens != size * parts:
+            raise InvalidValue(
+                f"Neighbours of {tokens} tokens do not suit this model, whose neighbours are {parts} chunks"
+                + (f" of {known} tokens" if known else "")
+                + "; use a database with the model's chunk length."
+            )
+        if rows != batch or chunks < length // size or (not known and chunks > -(-length // size)):
+            raise InvalidValue(
+                f"neighbor_tokens has shape {shape}, but {batch} rows of {length} tokens in chunks of {size} need "
+                f"({batch}, {length // size}, neighbours, {tokens}); give the neighbours of every whole chunk."
+            )
+        return size
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        *,
+        neighbor_tokens: Tensor | None = None,
+        neighbor_mask: Tensor | None = None,
+        select: Tensor | None = None,
+        cache: Cache | None = None,
+        return_attention: bool = False,
+    ) -> Output:
+        """``neighbor_tokens`` is (batch, chunk, neighbour, token); None turns retrieval off. Masks are true if real.
+
+        With a cache, ``input_ids`` holds the new tokens, while neighbours and masks cover the sequence from its start.
+        ``return_attention`` gives each position's weights over the neighbours of the chunk that serves it.
+        """
+        seen = cache.length if cache else 0
+        if neighbor_tokens is not None:
+            self._check_tokens("neighbor_tokens", neighbor_tokens, neighbor_mask, axes=4)
+        retrieving = neighbor_tokens is not None and neighbor_tokens.shape[2] > 0
+        if cache and seen and retrieving != any(isinstance(owner, NeighborEncoder) for owner in cache.held):
+            raise InvalidValue(
+                "Retrieval cannot be switched on or off within one cache; pass neighbor_tokens in every call (with "
+                "0 chunks before the first boundary) or in none."
+            )
+        if neighbor_tokens is None or not retrieving:
+            return super().forward(input_ids, attention_mask, token_type_ids, select=select, cache=cache)
+        self._check_tokens("input_ids", input_ids, attention_mask, seen=seen)
+        end = seen + input_ids.shape[1]
+        size = self._chunk_length(neighbor_tokens, len(input_ids), end)
+        encoded = self.embed_neighbors(neighbor_tokens[:, seen // size : end // size])
+        weights: dict[int, Tensor] | None = None
+        if return_attention:  # Positions before the first boundary attend to nothing.
+            shape = (len(input_ids), self.config.heads, end - seen, *neighbor_tokens.shape[2:])
+            weights = dict.fromkeys(self.config.cross_layers, torch.zeros(shape, device=input_ids.device))
+        hidden = self.embedding(input_ids, token_type_ids, seen)
+        hidden, _ = self.run_stage(hidden, encoded, attention_mask, neighbor_mask, cache, weights)
+        return Output(self.head(hidden if select is None else hidden[select]), cross_attention=weights)
