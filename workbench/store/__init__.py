@@ -1,5 +1,6 @@
 """Folders with a manifest: fingerprints, atomic writes, resumable shards, one writer at a time."""
 
+from workbench.store.arrays import ArrayWriter, Strings, StringsWriter, join_arrays
 from workbench.store.build import Build, Plan, build, writer_lock
 from workbench.store.files import (
     StrPath,
@@ -17,16 +18,20 @@ from workbench.store.folder import MANIFEST, STAGING, Folder, is_result, open_fo
 __all__ = [
     "MANIFEST",
     "STAGING",
+    "ArrayWriter",
     "Build",
     "Folder",
     "Plan",
     "StrPath",
+    "Strings",
+    "StringsWriter",
     "as_path",
     "atomic_write",
     "build",
     "fingerprint",
     "fingerprint_file",
     "is_result",
+    "join_arrays",
     "load_array",
     "open_folder",
     "read_json",

@@ -1,0 +1,243 @@
+"""A tokenized corpus, or a view of some of its documents."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from workbench import launch, store
+from workbench.corpus.building import Settings, build_corpus
+from workbench.corpus.reading import Options
+from workbench.corpus.splitting import held_out
+from workbench.corpus.storage import Storage
+from workbench.corpus.tokenizer import Tokenizer
+from workbench.errors import InvalidValue, check_bool, check_float, check_id, check_int
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from workbench.views.corpus_browser import CorpusBrowser
+
+
+class Corpus:
+    """Documents as token arrays, read through memory maps. Get one from ``Corpus.build`` or ``Corpus.open``."""
+
+    def __init__(
+        self, storage: Storage, ids: np.ndarray | None = None, split_record: dict[str, Any] | None = None
+    ) -> None:
+        self._storage, self._ids = storage, ids
+        self.split_record = split_record
+
+    @classmethod
+    def build(
+        cls,
+        source: Any,
+        out: store.StrPath,
+        tokenizer: Any = "openai-community/gpt2",
+        workers: int | None = None,
+        *,
+        text_field: str = "text",
+        title_field: str | None = "title",
+        group_field: str | None = None,
+        documents: str = "auto",
+        title_pattern: str | None = None,
+        format: str | None = None,
+        encoding: str | None = None,
+        quoted: bool = True,
+        append_eod: bool = True,
+        vocab_size: int = 8192,
+        engine: str = "auto",
+        shard_bytes: int = 8 << 20,
+        nodes: launch.Nodes | None = None,
+        overwrite: bool = False,
+    ) -> Corpus:
+        """Tokenize text into the folder ``out``. Finished work is found again, and interrupted work resumes.
+
+        Args:
+            source: A file, folder or glob, a list of those, or a DataFrame. Files may be text, Markdown, JSON Lines,
+                JSON, CSV, TSV or Parquet, and gzip or zstd of the text formats.
+            tokenizer: A hub name, a local file or folder, or ``None`` to train a byte-level BPE of ``vocab_size``.
+            workers: Processes to use; by default one per core. The result does not depend on it.
+            group_field: Records with the same value stay on one side of a split, and never retrieve each other.
+                In plain text each file is then a group.
+            documents: How plain text is cut: per ``"file"``, ``"line"``, blank-line ``"block"`` or ``"title"``.
+                ``"auto"`` cuts WikiText by title, and other files not at all.
+            title_pattern: A regular expression that matches a title line; its first group is the title.
+            format: The files' format, where their endings do not say it.
+            encoding: For text that is neither UTF-8 nor UTF-16.
+            quoted: ``False`` for CSV or TSV in which quotes are ordinary characters.
+            engine: ``"tokenizers"`` turns the faster gigatoken off. The tokens are the same.
+            nodes: Share the work with other machines that make the same call on a shared folder.
+        """
+        named = {"text": text_field, "title": title_field, "group": group_field}
+        fields = {role: name for role, name in named.items() if name is not None or role == "text"}
+        optional = ("title",) if title_field == "title" else ()
+        settings = Settings(
+            Options(fields, optional, documents, title_pattern, format, encoding, quoted),  # type: ignore[arg-type]
+            check_bool("append_eod", append_eod),
+            check_int("vocab_size", vocab_size, 260),
+            engine,
+            check_int("shard_bytes", shard_bytes),
+        )
+        root = store.as_path("out", out)
+        build_corpus(
+            source,
+            root,
+            None if tokenizer is None else Tokenizer.load(tokenizer),
+            settings,
+            workers=launch.usable_cores() if workers is None else check_int("workers", workers),
+            nodes=nodes or launch.Nodes(),
+            overwrite=overwrite,
+        )
+        return cls.open(root)
+
+    @classmethod
+    def open(cls, path: store.StrPath, tokenizer: Any = None) -> Corpus:
+        """Open our folder, a Megatron prefix, or a headerless uint16 ``.bin``. Only ours holds a tokenizer."""
+        return cls(Storage(store.as_path("path", path), None if tokenizer is None else Tokenizer.load(tokenizer)))
+
+    def __len__(self) -> int:
+        return len(self._storage.dataset if self._ids is None else self._ids)
+
+    def _stored_id(self, index: int) -> int:
+        index = check_id("document", index, len(self))
+        return index if self._ids is None else int(self._ids[index])
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        if isinstance(index, int | np.integer) and -len(self) <= index < 0:
+            index += len(self)
+        start, end = self._storage.dataset.spans(np.array(self._stored_id(index)))
+        return self.tokens[int(start) : int(end)]
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return (self.tokens[start:end] for start, end in zip(*self.spans(), strict=True))
+
+    def text(self, index: int) -> str:
+        """The document as text, without its end token."""
+        tokens, tokenizer = self[index], self._require_tokenizer()
+        if len(tokens) and int(tokens.max()) >= tokenizer.vocab_size:
+            raise InvalidValue(
+                f"Document {index} holds id {tokens.max()}, and the tokenizer has only {tokenizer.vocab_size:,}; "
+                f"open {self.path} with the tokenizer that wrote it."
+            )
+        return tokenizer.decode(tokens[:-1] if len(tokens) and tokens[-1] == tokenizer.eod_id else tokens)
+
+    def title(self, index: int) -> str:
+        """The document's title, or ``""``."""
+        stored = self._stored_id(index)
+        return self._storage.titles[stored] if self._storage.folder else ""
+
+    def source(self, index: int) -> tuple[str, int]:
+        """The file that the document came from, and its line or row there, from 1."""
+        stored = self._stored_id(index)
+        if self._storage.folder is None:
+            return self.path.name, stored + 1
+        record = self._storage.documents[stored]
+        return self._storage.files[int(record["file"])], int(record["line"])
+
+    @property
+    def path(self) -> Path:
+        return self._storage.path
+
+    @property
+    def prefix(self) -> Path:
+        """What Megatron takes as ``--data-path``. It names the whole corpus, also for a view."""
+        return self._storage.prefix
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self._storage.tokenizer
+
+    def _require_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise InvalidValue(f"{self.path} does not record its tokenizer; use Corpus.open(path, tokenizer=...).")
+        return self.tokenizer
+
+    @cached_property
+    def vocab_size(self) -> int:
+        """The tokenizer's size; without one, the tokens are scanned for the largest id."""
+        return self.tokenizer.vocab_size if self.tokenizer else int(self.tokens.max(initial=0)) + 1
+
+    @property
+    def tokens(self) -> np.ndarray:
+        """The whole stored token stream. ``spans`` says where this view's documents lie in it."""
+        return self._storage.dataset.tokens
+
+    @property
+    def ids(self) -> np.ndarray:
+        """The numbers that this view's documents have in the unsplit corpus."""
+        return np.arange(len(self)) if self._ids is None else self._ids
+
+    def spans(self) -> tuple[np.ndarray, np.ndarray]:
+        """Where each document starts and ends in ``tokens``."""
+        return self._storage.dataset.spans(self.ids)
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """Tokens per document, end token included."""
+        starts, ends = self.spans()
+        return ends - starts
+
+    @cached_property
+    def num_tokens(self) -> int:
+        return len(self.tokens) if self._ids is None else int(self.lengths.sum())
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Identifies the content, wherever it lies."""
+        stored = self._storage.fingerprint
+        return stored if self._ids is None else store.fingerprint(stored, self._ids)
+
+    def _has_text(self) -> np.ndarray:
+        starts, ends = self.spans()
+        has_text = ends > starts
+        if self.tokenizer is not None:
+            single = np.flatnonzero(ends - starts == 1)
+            has_text[single] = self.tokens[starts[single]] != self.tokenizer.eod_id
+        return has_text
+
+    def _keys(self) -> np.ndarray:
+        return self._storage.keys if self._ids is None else self._storage.keys[self._ids]
+
+    def split(self, fraction: float = 0.05, seed: int = 0) -> tuple[Corpus, Corpus]:
+        """Training and validation views, neither empty. Copies, and documents of one group, land on one side."""
+        (train,), (valid,) = split_together([self], fraction, seed)
+        return train, valid
+
+    def documents(self, start: int = 0, count: int = 10) -> pd.DataFrame:
+        """A table of ``count`` documents: title, length, origin and how the text begins."""
+        import pandas as pd
+
+        ids = range(check_id("start", start, len(self)), min(len(self), start + check_int("count", count)))
+        rows = [
+            (self.title(i), len(self[i]), *self.source(i), self.text(i)[:200] if self.tokenizer else "") for i in ids
+        ]
+        return pd.DataFrame(rows, pd.Index(ids, name="document"), ["title", "tokens", "file", "line", "text"])
+
+    def browse(self, document: int = 0) -> CorpusBrowser:
+        """A widget that shows each document's text, token boundaries and ids, beside a histogram of lengths."""
+        from workbench.views.corpus_browser import CorpusBrowser
+
+        return CorpusBrowser(self, document)
+
+    def __repr__(self) -> str:
+        side = f", split={self.split_record['side']!r}" if self.split_record else ""
+        return f"Corpus(documents={len(self):_}, tokens={self.num_tokens:_}, dtype={self.tokens.dtype}{side})"
+
+
+def split_together(parts: list[Corpus], fraction: float, seed: int) -> tuple[list[Corpus], list[Corpus]]:
+    """Split several corpora at one threshold, so that a copy in two of them lands on the same side."""
+    fraction, seed = check_float("valid_fraction", fraction, 0, 1), check_int("seed", seed, 0)
+    depth = max(part.split_record["depth"] + 1 if part.split_record else 0 for part in parts)
+    masks = held_out([part._keys() for part in parts], [part._has_text() for part in parts], fraction, seed, depth)
+
+    def side(part: Corpus, mask: np.ndarray, name: str) -> Corpus:
+        record = {"corpus": part._storage.fingerprint, "fraction": fraction, "seed": seed, "side": name, "depth": depth}
+        return Corpus(part._storage, part.ids[mask], record)
+
+    pairs = list(zip(parts, masks, strict=True))
+    return [side(part, ~mask, "train") for part, mask in pairs], [side(part, mask, "valid") for part, mask in pairs]

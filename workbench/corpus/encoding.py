@@ -1,0 +1,92 @@
+"""Tokenizing many documents at once, with the fastest engine that gives the ids of ``tokenizers``."""
+
+from __future__ import annotations
+
+import importlib.util
+import itertools
+import json
+
+import numpy as np
+
+from workbench.corpus.tokenizer import Tokenizer
+from workbench.errors import InvalidValue, check_choice
+
+_BATCH_CHARACTERS = 1 << 19  # An Encoding takes about 100 bytes a token.
+
+
+def choose_engine(tokenizer: Tokenizer, engine: str) -> str:
+    """gigatoken serves GPT-2's kind of byte-level BPE, the kind that the differential tests cover."""
+    if check_choice("engine", engine, ("auto", "gigatoken", "tokenizers")) == "tokenizers":
+        return engine
+    record = json.loads(tokenizer.backend.to_str())
+    model, splitter = record["model"], record["pre_tokenizer"] or {}
+    options = ("dropout", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback", "ignore_merges")
+    covered = (
+        model["type"] == "BPE"
+        and not any(model.get(option) for option in options)
+        and record["normalizer"] is None
+        and (splitter.get("type"), splitter.get("use_regex"), splitter.get("add_prefix_space"))
+        == ("ByteLevel", True, False)
+        and sum(len(token) == 1 for token in model["vocab"]) == 256
+        and not any(token["single_word"] for token in record["added_tokens"])
+    )
+    if covered and importlib.util.find_spec("gigatoken"):
+        return "gigatoken"
+    if engine == "gigatoken":
+        raise InvalidValue("engine='gigatoken' needs that package and a GPT-2 style tokenizer; use engine='auto'.")
+    return "tokenizers"
+
+
+class Encoder:
+    def __init__(self, tokenizer: Tokenizer, engine: str) -> None:
+        self._tokenizer = tokenizer
+        self._fast = None
+        if engine == "gigatoken":
+            import gigatoken
+
+            self._fast = gigatoken.Tokenizer.from_json(tokenizer.backend.to_str()).backend
+            self._is_added = np.zeros(tokenizer.vocab_size, bool)
+            self._is_added[list(tokenizer.backend.get_added_tokens_decoder())] = True
+            self._tried = np.zeros(0x110000, bool)
+            self._disputed: set[str] = set()
+
+    def __call__(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        """All ids in a row, and how many each text has."""
+        if self._fast is None:
+            return _join(self._reference(texts))
+        rows = list(map(self._fast.encode, texts))
+        ids, lengths = _join(rows)
+        # Added tokens have their own rules for the spaces around them; leave the rare texts that spell one out.
+        spelled = np.searchsorted(np.cumsum(lengths), np.flatnonzero(self._is_added[ids]), side="right")
+        doubtful = sorted({*spelled.tolist(), *self._with_disputed_characters(texts)})
+        for index, row in zip(doubtful, self._reference([texts[index] for index in doubtful]), strict=True):
+            rows[index] = row
+        return _join(rows) if doubtful else (ids, lengths)
+
+    def _with_disputed_characters(self, texts: list[str]) -> list[int]:
+        """The engines may know different versions of Unicode, so both are asked about each new character."""
+        assert self._fast is not None
+        wide = [index for index, text in enumerate(texts) if not text.isascii()]
+        for index in range(0, len(wide), 256):
+            codes = np.frombuffer("".join(texts[i] for i in wide[index : index + 256]).encode("utf-32-le"), "<u4")
+            codes = codes[codes > 127]
+            new = np.unique(codes[~self._tried[codes]])
+            self._tried[new] = True
+            probes = [f"{chr(code)}'s" for code in new]  # The 's stays whole only after a letter, digit or space.
+            for probe, expected in zip(probes, self._reference(probes), strict=True):
+                if not np.array_equal(self._fast.encode(probe), expected):
+                    self._disputed.add(probe[0])
+        return [index for index in wide if not self._disputed.isdisjoint(texts[index])] if self._disputed else []
+
+    def _reference(self, texts: list[str]) -> list[np.ndarray]:
+        batch_of = np.cumsum(list(map(len, texts))) // _BATCH_CHARACTERS
+        edges = [0, *(np.flatnonzero(np.diff(batch_of)) + 1), len(texts)]
+        return [
+            np.array(encoding.ids, np.uint32)
+            for start, end in itertools.pairwise(edges)
+            for encoding in self._tokenizer.backend.encode_batch_fast(texts[start:end], add_special_tokens=False)
+        ]
+
+
+def _join(rows: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    return np.concatenate([np.empty(0, np.uint32), *rows]), np.fromiter(map(len, rows), np.int64, len(rows))

@@ -1,0 +1,81 @@
+"""Plain text and Markdown: a document per file, per line, per block, or per title."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from workbench.corpus.reading.records import Options, Records
+from workbench.corpus.reading.stream import StreamReader
+
+_WIKITEXT_TITLE = re.compile(r" ?= ([^=].*?) =\s*$")
+_WIKITEXT_START = re.compile(r"(?:[ \t]*\n)* ?= [^=\n].* = ?\n[ \t]*\n")
+_MARKDOWN_TITLE = re.compile(
+    r"(?:---\n(?:.+\n)*?title: *[\"']?(.+?)[\"']? *\n)|(?:---\n(?:.*\n)*?---\n)?\s*# +(.+?)(?: +#+)? *(?:\n|$)"
+)
+
+
+def _records(documents: list[tuple[int, str, str]]) -> Records:
+    lines, titles, texts = map(list, zip(*documents, strict=True)) if documents else ([], [], [])
+    return Records({"text": texts, "title": titles}, lines)
+
+
+class TextReader(StreamReader):
+    too_large_remedy = "cut the file into documents with documents='line', 'block' or 'title'"
+
+    def __init__(self, path: Path, options: Options, *, markdown: bool, stem: str) -> None:
+        super().__init__(path, options)
+        self._markdown, self._stem = markdown, stem
+        self._pattern = re.compile(options.title_pattern) if options.title_pattern is not None else None
+        self._mode = options.documents
+        if self._mode == "auto":
+            self._mode = "title" if self._pattern or _WIKITEXT_START.match(self.head) else "file"
+
+    def _title_at(self, lines: list[str], index: int) -> str | None:
+        if self._pattern is not None:
+            match = self._pattern.match(lines[index])
+            return match and ((match[1] or "") if self._pattern.groups else lines[index]).strip()
+        if self._markdown:
+            match = (lines[index].startswith("# ") and _MARKDOWN_TITLE.match(lines[index])) or None
+            title = match and match[2]
+        else:
+            match = _WIKITEXT_TITLE.match(lines[index])
+            title = match and match[1]
+        # Formulas and comments in code look like titles too, but do not stand between blank lines.
+        if title and not "".join(lines[max(0, index - 1) : index] + lines[index + 1 : index + 2]).strip():
+            return title.strip()
+        return None
+
+    def cut(self, data: bytes, line: int) -> int:
+        end = super().cut(data, line)
+        if self._mode in ("file", "line"):
+            return end if self._mode == "line" else 0
+        lines = data[:end].decode(errors="surrogateescape").split("\n")[:-1]
+        plain = [text.removesuffix("\r") for text in lines]
+        for index in range(len(lines) - 2, 0, -1):
+            if not plain[index].strip() if self._mode == "block" else self._title_at(plain, index) is not None:
+                return end - len("\n".join(lines[index:]).encode(errors="surrogateescape")) - 1
+        return 0
+
+    def parse(self, text: str, line: int) -> Records:
+        if self._mode == "file":
+            match = _MARKDOWN_TITLE.match(text[:4096]) if self._markdown else None
+            return _records([(1, match[1] or match[2] if match else self._stem, text)])
+        lines = text.split("\n")
+        if self._mode == "line":
+            numbers = [number for number, text in enumerate(lines, line) if text and not text.isspace()]
+            return Records({"text": [lines[n - line] for n in numbers], "title": [self._stem] * len(numbers)}, numbers)
+        documents = []
+        if self._mode == "block":
+            blanks = [index for index, text in enumerate(lines) if not text.strip()]
+            for before, end in zip([-1, *blanks], [*blanks, len(lines)], strict=True):
+                if end > before + 1:
+                    documents.append((line + before + 1, self._stem, "\n".join(lines[before + 1 : end])))
+            return _records(documents)
+        titles = {index: title for index in range(len(lines)) if (title := self._title_at(lines, index)) is not None}
+        for start, end in zip([-1, *titles], [*titles, len(lines)], strict=True):
+            filled = [index for index in range(start + 1, end) if lines[index].strip()]
+            if filled or start >= 0:
+                body = "\n".join(lines[filled[0] : filled[-1] + 1]) if filled else ""
+                documents.append((line + max(start, 0), titles.get(start, self._stem), body))
+        return _records(documents)

@@ -1,0 +1,34 @@
+"""The one split: a document's side depends on its hash and the seed, so copies and groups stay together."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from workbench import store
+from workbench.errors import InvalidValue
+
+
+def mix(keys: np.ndarray, salt: int) -> np.ndarray:
+    """The SplitMix64 finaliser: a bijection of 64-bit values that spreads them evenly."""
+    mixed = keys.astype(np.uint64) ^ np.uint64(salt)
+    mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return mixed ^ (mixed >> np.uint64(31))
+
+
+def held_out(
+    keys: list[np.ndarray], has_text: list[np.ndarray], fraction: float, seed: int, depth: int
+) -> list[np.ndarray]:
+    """For each dataset, which documents go to validation. ``depth`` makes a split of a split independent of it."""
+    if not 0 < fraction < 1:
+        raise InvalidValue(f"valid_fraction={fraction:g} leaves one side empty; give a number between 0 and 1.")
+    places = [mix(part, int(store.fingerprint(seed, depth)[:16], 16)) for part in keys]
+    real = np.concatenate([part[mask] for part, mask in zip(places, has_text, strict=True)])
+    if len(real) == 0 or real.min() == real.max():
+        raise InvalidValue(
+            f"A split needs two different documents or groups, and these {sum(map(len, keys)):,} document(s) make "
+            f"{min(len(real), 1)}. Cut plain text into more with documents='line', 'block' or 'title', or pass valid=."
+        )
+    # In a small corpus, the threshold moves just far enough to leave text on both sides.
+    threshold = np.uint64(min(max(int(fraction * 2**64), int(real.min())), int(real.max()) - 1))
+    return [part <= threshold for part in places]

@@ -1,0 +1,189 @@
+"""A ``tokenizers`` tokenizer together with the roles of its special tokens."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
+
+from workbench import store
+from workbench.errors import InvalidValue, WorkbenchError
+from workbench.store.hub import model_file, not_found
+
+# A role's usual spellings, for tokenizers that do not declare it. Ours come first.
+_ROLES = {
+    "eos_token": ("<|endoftext|>", "</s>", "[SEP]", "<|end_of_text|>", "<eos>", "[EOS]", "<eod>", "[EOD]"),
+    "bos_token": ("<|startoftext|>", "<s>", "[CLS]", "<bos>", "[BOS]"),
+    "mask_token": ("<|mask|>", "<mask>", "[MASK]"),
+    "pad_token": ("<|pad|>", "<pad>", "[PAD]"),
+}
+_SYNONYMS = {"eos_token": "sep_token", "bos_token": "cls_token"}
+
+
+class Tokenizer:
+    """Turns text into ids and back, adding no special token. See ``Tokenizer.load`` and ``corpus.tokenizer``."""
+
+    def __init__(self, backend: tokenizers.Tokenizer, declared: dict[str, Any] | None = None) -> None:
+        backend.no_truncation()
+        backend.no_padding()
+        self.backend = backend
+        self._roles: dict[str, str] = {}
+        declared = declared or {}
+        for role, usual in _ROLES.items():
+            for token in (declared.get(role), declared.get(_SYNONYMS.get(role, role)), *usual):
+                token = token.get("content") if isinstance(token, dict) else token
+                if isinstance(token, str) and backend.token_to_id(token) is not None:
+                    self._roles[role] = token
+                    break
+        self.eod_id: int | None = self._id("eos_token")
+        self.bos_id: int | None = self._id("bos_token")
+        self.mask_id: int | None = self._id("mask_token")
+        self.pad_id: int | None = self._id("pad_token")
+
+    def _id(self, role: str) -> int | None:
+        return self.backend.token_to_id(self._roles[role]) if role in self._roles else None
+
+    @classmethod
+    def load(cls, source: Any) -> Tokenizer:
+        """From a hub name, a folder, a ``tokenizer.json``, a WordPiece ``vocab.txt``, a BPE ``vocab.json`` beside its
+        merges (or the two as a pair), or a tokenizer object of ``tokenizers`` or ``transformers``.
+        """
+        if isinstance(source, Tokenizer):
+            return source
+        backend = getattr(source, "backend_tokenizer", source)
+        if hasattr(backend, "to_str"):
+            return cls(tokenizers.Tokenizer.from_str(backend.to_str()), getattr(source, "special_tokens_map", None))
+        try:
+            if isinstance(source, tuple | list) and len(source) == 2:
+                return cls(_byte_pairs(Path(source[0]), Path(source[1])))
+            if not isinstance(source, str | os.PathLike):
+                raise InvalidValue(f"tokenizer={source!r} is not valid; give a hub name, a file or a folder.")
+            path = Path(source).expanduser()
+            return cls._from_file(path) if path.is_file() else cls._from_model(str(path if path.is_dir() else source))
+        except WorkbenchError:
+            raise
+        except Exception as error:  # The library raises plain Exceptions.
+            raise InvalidValue(f"tokenizer={source!r} cannot be read ({error}); check the files.") from error
+
+    @classmethod
+    def _from_file(cls, path: Path) -> Tokenizer:
+        declared = _declared(str(path.parent)) if path.name in ("tokenizer.json", "vocab.json", "vocab.txt") else {}
+        return cls(_read_backend(path, declared), declared)
+
+    @classmethod
+    def _from_model(cls, source: str) -> Tokenizer:
+        for name in ("tokenizer.json", "vocab.json", "vocab.txt"):
+            if (path := model_file(source, name)) is not None:
+                if name == "vocab.json":
+                    model_file(source, "merges.txt")
+                declared = _declared(source)
+                return cls(_read_backend(path, declared), declared)
+        if Path(source).is_dir():
+            found = [*Path(source).glob("*vocab.json"), *Path(source).glob("*vocab.txt")]
+            if len(found) == 1:
+                return cls._from_file(found[0])
+            raise InvalidValue(
+                f"{source} holds no tokenizer.json, and {len(found)} vocabulary files; pass the one file to use."
+            )
+        raise not_found("tokenizer", source, "tokenizer=None to train one on the text")
+
+    @classmethod
+    def _train(cls, texts: Iterable[str], vocab_size: int) -> Tokenizer:
+        backend = _byte_level(models.BPE())
+        trainer = trainers.BpeTrainer(
+            vocab_size=vocab_size,
+            min_frequency=2,
+            special_tokens=[usual[0] for usual in _ROLES.values()],
+            initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+            show_progress=False,
+        )
+        backend.train_from_iterator(texts, trainer)
+        return cls(backend)
+
+    def save(self, folder: store.StrPath) -> None:
+        """Write ``tokenizer.json`` and ``tokenizer_config.json``, which transformers reads too."""
+        root = store.as_path("folder", folder)
+        root.mkdir(parents=True, exist_ok=True)
+        (root / "tokenizer.json").write_text(self.backend.to_str(), encoding="utf-8")
+        store.write_json(root / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", **self._roles})
+
+    @cached_property
+    def vocab_size(self) -> int:
+        """One more than the largest id."""
+        return int(max(self.backend.get_vocab().values())) + 1
+
+    @cached_property
+    def special_ids(self) -> tuple[int, ...]:
+        added = {index for index, token in self.backend.get_added_tokens_decoder().items() if token.special}
+        return tuple(sorted(added | {self.backend.token_to_id(token) for token in self._roles.values()}))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for tokenizers that give the same ids, whichever files they came from."""
+        record = json.loads(self.backend.to_str())
+        steps = json.dumps([record["normalizer"], record["pre_tokenizer"]], sort_keys=True)
+        return store.fingerprint(self.backend.get_vocab(), record["model"].get("merges"), steps, self.eod_id)
+
+    def encode(self, text: str) -> list[int]:
+        ids: list[int] = self.backend.encode(text, add_special_tokens=False).ids
+        return ids
+
+    def decode(self, ids: Sequence[int] | np.ndarray) -> str:
+        """Special tokens are spelled out, and a character that the ids cut in two becomes U+FFFD."""
+        text: str = self.backend.decode(np.asarray(ids, np.int64).tolist(), skip_special_tokens=False)
+        return text
+
+    def __repr__(self) -> str:
+        return f"Tokenizer({type(self.backend.model).__name__}, vocab_size={self.vocab_size:_})"
+
+
+def _declared(source: str) -> dict[str, Any]:
+    path = model_file(source, "tokenizer_config.json")
+    return dict(store.read_json(path)) if path else {}
+
+
+def _read_backend(path: Path, declared: dict[str, Any]) -> tokenizers.Tokenizer:
+    if path.suffix.lower() != ".json":
+        return word_pieces(path, declared.get("do_lower_case"))
+    if isinstance(store.read_json(path).get("model"), dict):
+        return tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+    return _byte_pairs(path, path.with_name(path.stem.replace("vocab", "merges") + ".txt"))
+
+
+def _byte_level(model: Any) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(model)
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    return backend
+
+
+def _byte_pairs(vocabulary: Path, merges: Path) -> tokenizers.Tokenizer:
+    if not merges.is_file():
+        raise InvalidValue(f"{vocabulary} needs its merges, and {merges} is missing; pass tokenizer=(vocab, merges).")
+    backend = _byte_level(models.BPE.from_file(str(vocabulary), str(merges)))
+    usual = [token for spellings in _ROLES.values() for token in spellings]
+    backend.add_special_tokens([token for token in usual if backend.token_to_id(token) is not None])
+    return backend
+
+
+def word_pieces(path: Path, lowercase: bool | None = None) -> tokenizers.Tokenizer:
+    """BERT's tokenizer. As in Megatron, a literal ``[SEP]`` in text is ordinary text."""
+    backend = tokenizers.Tokenizer(models.WordPiece.from_file(str(path), unk_token="[UNK]"))
+    vocabulary = backend.get_vocab()
+    if "[UNK]" not in vocabulary:
+        raise InvalidValue(f"{path} has no [UNK] line, so it is no WordPiece vocabulary; pass another file.")
+    if lowercase is None:
+        lowercase = all(token == token.lower() for token in vocabulary if token.isascii() and token.isalpha())
+    backend.normalizer = normalizers.BertNormalizer(lowercase=lowercase)
+    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    backend.decoder = decoders.WordPiece()
+    if "[SEP]" in vocabulary and "[CLS]" in vocabulary:
+        backend.post_processor = processors.BertProcessing(*((name, vocabulary[name]) for name in ("[SEP]", "[CLS]")))
+    return backend

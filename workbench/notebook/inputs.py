@@ -1,0 +1,60 @@
+"""From a notebook's parameters to its output folder and its corpus."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from workbench import store
+from workbench.corpus import Corpus
+from workbench.errors import InvalidValue
+
+
+def _data_home() -> Path:
+    if home := os.environ.get("WORKBENCH_DATA"):
+        return store.as_path("WORKBENCH_DATA", home)
+    here = Path.cwd()
+    return here.parent / "data" if here.name == "notebooks" and (here.parent / "data").is_dir() else here / "data"
+
+
+def _identity(setting: object) -> object:
+    if hasattr(setting, "iloc"):  # A DataFrame's text form shows only its corners.
+        return setting.to_csv()  # type: ignore[attr-defined]
+    if callable(setting) or type(setting).__repr__ is object.__repr__:  # Their text form holds an address.
+        return getattr(setting, "__qualname__", type(setting).__qualname__)
+    return str(setting)
+
+
+def folder(out: store.StrPath | int | None, name: str, *settings: object) -> Path:
+    """``out`` as a path; for ``None``, a folder under ``data/`` (or ``$WORKBENCH_DATA``) of these settings' own."""
+    if out is None:
+        return _data_home() / f"{name}-{store.fingerprint(*map(_identity, settings))[:8]}"
+    return store.as_path("out", _restore(out))
+
+
+def _restore(path: Any) -> Any:
+    """papermill turns ``-p out 2024`` into a number, and ``007`` or ``1e3`` into one that is spelled otherwise."""
+    if isinstance(path, float):
+        raise InvalidValue(f"The path arrived as the number {path!r}; start it with ./, or use `workbench run`.")
+    return str(path) if type(path) is int else path
+
+
+def corpus(source: Any, out: store.StrPath, tokenizer: Any = None, **options: Any) -> Corpus:
+    """``Corpus.build``, where ``source`` may also be ``"sample"``, ``"docstrings"``, or a corpus that exists."""
+    source = _restore(source)
+    if isinstance(source, str) and source == "sample":
+        from workbench.notebook.sample import sample_documents
+
+        source = sample_documents()
+    elif isinstance(source, str) and source == "docstrings":
+        from workbench.notebook.docstrings import gather_docstrings
+
+        source = gather_docstrings(Path(f"{os.fspath(out)}-docstrings"))
+    elif isinstance(source, str | os.PathLike):
+        path = store.as_path("source", source)
+        if store.is_result(path):
+            return Corpus.open(path)
+        if path.suffix in (".bin", ".idx") or os.path.exists(f"{path}.idx"):
+            return Corpus.open(path, tokenizer)
+    return Corpus.build(source, out, tokenizer, **options)
