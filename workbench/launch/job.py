@@ -21,10 +21,12 @@ from pathlib import Path
 from typing import Any
 
 import cloudpickle
+import psutil
 
 from workbench.errors import InvalidValue, WorkerFailed, check_int
 from workbench.launch.devices import usable_cores
-from workbench.launch.nodes import Nodes
+from workbench.launch.nodes import Nodes, network_interface
+from workbench.launch.worker import is_alive
 
 OnMessage = Callable[[Any], object]
 _POLL_SECONDS = 0.02
@@ -49,30 +51,41 @@ class Job:
 
     def wait(self, on_message: OnMessage | None = None) -> list[Any]:
         """Return each local rank's result. After an error or an interrupt no worker remains."""
+        files = [self._folder / f"{rank}.result" for rank in range(len(self._read))]
         try:
             while True:
                 codes = [process.poll() for process in self._processes]
                 self._deliver(on_message)
-                if any(codes) or any(self._folder.glob("*.error")):
-                    raise self._failure()
-                if None not in codes:
-                    files = [self._folder / f"{rank}.result" for rank in range(len(self._read))]
-                    if not all(file.exists() for file in files):
-                        raise self._failure()
+                # By the results, not the status: torchrun reports a SIGTERM as failure even if its workers finish.
+                if None not in codes and all(file.exists() for file in files):
                     return [pickle.loads(file.read_bytes()) for file in files]
+                left_early = any(
+                    code is not None and not file.exists() for code, file in zip(codes, files, strict=False)
+                )
+                if left_early or None not in codes or any(self._folder.glob("*.error")):
+                    raise self._failure()
                 time.sleep(_POLL_SECONDS)
         finally:
             self.kill()
             shutil.rmtree(self._folder, ignore_errors=True)
 
     def kill(self) -> None:
+        family: list[psutil.Process] = []
         for process in self._processes:
-            if process.stdin is not None:
-                process.stdin.close()
             if process.poll() is None:
+                with suppress(psutil.Error):  # torchrun's workers have sessions of their own.
+                    family += psutil.Process(process.pid).children(recursive=True)
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
+        for member in family:
+            with suppress(psutil.Error):
+                member.kill()
+        for process in self._processes:
             process.wait()
+            if process.stdin is not None:
+                process.stdin.close()
+        while any(map(is_alive, family)):
+            time.sleep(_POLL_SECONDS)
 
     def _spawn(self, command: list[str], environment: dict[str, str], detached: bool) -> None:
         with self._log(len(self._processes)).open("ab") as log:
@@ -115,7 +128,7 @@ class Job:
             if error is None:
                 return failure
             error.__cause__ = failure
-            return error  # type: ignore[no-any-return]
+            return error
         index, code = min(silent or [(0, self._processes[0].returncode or 0)], key=lambda entry: entry[1])
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
         hint = " It may have run out of memory; use fewer workers or smaller batches." if code == -9 else ""
@@ -143,6 +156,7 @@ def start(
     over_network = distributed and nodes.count > 1
     if over_network and not nodes.master_addr:
         raise InvalidValue(f"node_count={nodes.count} needs the address of node 0; pass master_addr.")
+    interface = network_interface(nodes) if over_network else None
     try:
         call = cloudpickle.dumps((function, arguments))
     except Exception as error:
@@ -151,37 +165,47 @@ def start(
         ) from error
     folder = Path(tempfile.mkdtemp(prefix="workbench-job-"))
     (folder / "call.pickle").write_bytes(call)
-    settings = {"device": device, "distributed": distributed, "over_network": over_network, "detached": detached}
-    (folder / "settings.json").write_text(json.dumps({**settings, "path": [os.path.abspath(p) for p in sys.path]}))
+    torchrun = [
+        *(f"--nnodes={nodes.count}", f"--node-rank={nodes.rank}", f"--nproc-per-node={ranks}"),
+        *(f"--master-addr={nodes.master_addr}", f"--master-port={nodes.master_port}"),
+    ]
+    settings = {
+        "device": device,
+        "distributed": distributed,
+        "torchrun": torchrun if over_network else None,
+        "detached": detached,
+        "parent": os.getpid(),
+        "path": [os.path.abspath(entry) for entry in sys.path],
+    }
+    (folder / "settings.json").write_text(json.dumps(settings))
     if logs is not None:
         logs.mkdir(parents=True, exist_ok=True)
 
     threads = str(max(1, usable_cores() // ranks))
-    environment = dict(os.environ)
+    # Under an outer torchrun or srun wrapper, these would describe the caller and not our workers.
+    inherited = ("LOCAL_RANK", "TORCHELASTIC_", "PET_")
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(inherited)}
     environment.update({f"{pool}_NUM_THREADS": threads for pool in ("OMP", "MKL", "OPENBLAS", "RAYON")})
     environment["WORKBENCH_PROGRESS"] = "0"
     if nodes.count == 1:
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         environment.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    elif interface:
+        environment.setdefault("GLOO_SOCKET_IFNAME", interface)
     # The package may be importable only through the caller's sys.path, as in a checkout that is not installed.
     home = str(Path(__file__).parents[2])
     if not home.endswith("-packages"):
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [home, environment.get("PYTHONPATH")]))
 
     job = Job(folder, logs or folder, ranks)
-    python, module = [sys.executable, "-P"], ["-m", "workbench.launch", str(folder)]
+    command = [sys.executable, "-P", "-m", "workbench.launch", str(folder)]
     try:
         if over_network:
-            torchrun = [
-                *("-m", "torch.distributed.run", f"--nnodes={nodes.count}", f"--node-rank={nodes.rank}"),
-                *(f"--nproc-per-node={ranks}", f"--master-addr={nodes.master_addr}"),
-                f"--master-port={nodes.master_port}",
-            ]
-            job._spawn([*python, *torchrun, *module], environment, detached)
+            job._spawn(command, environment, detached)
         else:
             for local in range(ranks):
                 place = {"RANK": nodes.rank * ranks + local, "WORLD_SIZE": nodes.count * ranks, "LOCAL_RANK": local}
-                job._spawn([*python, *module], environment | {name: str(n) for name, n in place.items()}, detached)
+                job._spawn(command, environment | {name: str(n) for name, n in place.items()}, detached)
     except BaseException:
         job.kill()
         shutil.rmtree(folder, ignore_errors=True)

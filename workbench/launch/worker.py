@@ -5,17 +5,25 @@ from __future__ import annotations
 import json
 import os
 import pickle
+import select
+import shutil
+import signal
 import sys
 import threading
 import time
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
+import psutil
 
 from workbench.errors import WorkbenchError
+
+_GRACE_SECONDS = 300
+_signal_pipes: list[int] = []
 
 
 @dataclass(frozen=True)
@@ -33,10 +41,37 @@ class Worker:
         with (self.folder / f"{self.local_rank}.messages").open("a", encoding="utf-8") as file:
             file.write(json.dumps(message) + "\n")
 
+    def defer_termination(self) -> threading.Event:
+        """Let SIGTERM set an event instead of ending the process, so that the function can save its work and return.
 
-def _exit_with_parent() -> None:
+        A scheduler signals the parent too, so a signalled worker may outlive it by a few minutes.
+        """
+        terminating = threading.Event()
+        signal.signal(signal.SIGTERM, lambda *_: terminating.set())
+        # The handler waits for a long torch call to return. This pipe is written at once.
+        readable, writable = os.pipe()
+        os.set_blocking(writable, False)
+        signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
+        _signal_pipes.append(readable)
+        return terminating
+
+
+def is_alive(process: psutil.Process) -> bool:
+    try:
+        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    except psutil.Error:
+        return False
+
+
+def _exit_with_parent(folder: Path) -> None:
     """Standard input is a pipe from the parent, and ends when the parent does, even by ``kill -9``."""
     os.read(0, 1)
+    signalled = _signal_pipes and select.select(_signal_pipes, [], [], 0.5)[0]
+    if signalled and signal.SIGTERM in os.read(_signal_pipes[0], 1 << 16):
+        time.sleep(_GRACE_SECONDS)
+    shutil.rmtree(folder, ignore_errors=True)
+    if os.getpgrp() == os.getpid():  # Our own children go with us.
+        os.killpg(0, signal.SIGKILL)
     os._exit(1)
 
 
@@ -57,14 +92,44 @@ def _join_group(worker: Worker, over_network: bool) -> None:
 
 def _report(path: Path, value: object) -> None:
     temporary = path.with_suffix(".tmp")
-    temporary.write_bytes(cloudpickle.dumps(value))
-    temporary.replace(path)
+    content = cloudpickle.dumps(value)
+    with suppress(FileNotFoundError):  # The parent is gone, and the folder with it.
+        temporary.write_bytes(content)
+        temporary.replace(path)
+
+
+def _portable(error: BaseException) -> BaseException | None:
+    """The error, if the parent should raise it under its own class and can rebuild it."""
+    if isinstance(error, WorkbenchError) or type(error) is OSError:
+        with suppress(Exception):
+            return pickle.loads(cloudpickle.dumps(error))
+    return None
+
+
+def _torchrun(folder: Path, options: list[str], detached: bool) -> None:
+    """Be this node's torchrun. Left to itself, one that still waits for other nodes would outlive the parent."""
+
+    def exit_after_workers() -> None:
+        os.read(0, 1)
+        while any(is_alive(child) for child in psutil.Process().children()):
+            time.sleep(0.1)
+        shutil.rmtree(folder, ignore_errors=True)
+        os._exit(1)
+
+    if not detached:
+        threading.Thread(target=exit_after_workers, daemon=True).start()
+    from torch.distributed.run import main as torchrun
+
+    worker = [sys.executable, "-P", "-m", "workbench.launch", str(folder)]
+    torchrun([*options, f"--log-dir={folder / 'torchrun'}", "--no-python", *worker])
 
 
 def main(folder: Path) -> None:
     settings = json.loads((folder / "settings.json").read_text())
+    if "LOCAL_RANK" not in os.environ:
+        return _torchrun(folder, settings["torchrun"], settings["detached"])
     if not settings["detached"]:
-        threading.Thread(target=_exit_with_parent, daemon=True).start()
+        threading.Thread(target=_exit_with_parent, args=(folder,), daemon=True).start()
     sys.path[:] = settings["path"]
     rank, world_size, local_rank = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
     worker = Worker(
@@ -73,7 +138,7 @@ def main(folder: Path) -> None:
     status = 0
     try:
         if settings["distributed"]:
-            _join_group(worker, settings["over_network"])
+            _join_group(worker, bool(settings["torchrun"]))
         function, arguments = pickle.loads((folder / "call.pickle").read_bytes())
         result = function(worker, *arguments)
         if settings["distributed"]:
@@ -87,8 +152,9 @@ def main(folder: Path) -> None:
         status = 1
         failed_at, trace = time.time(), traceback.format_exc()
         print(trace, file=sys.stderr)
-        known = isinstance(error, WorkbenchError) or type(error) is OSError
-        _report(folder / f"{local_rank}.error", (failed_at, rank, trace, error if known else None))
+        _report(folder / f"{local_rank}.error", (failed_at, rank, trace, _portable(error)))
+    if not psutil.pid_exists(settings["parent"]):
+        shutil.rmtree(folder, ignore_errors=True)
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)  # A normal exit can hang on a broken process group, and takes seconds after torch.

@@ -1,0 +1,102 @@
+"""Masked-LM samples. Masks are drawn on reading, so one stored corpus serves every length and every epoch."""
+
+from __future__ import annotations
+
+import json
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from workbench.corpus.samples import IGNORE, Sample, TokenStream, padded
+from workbench.errors import InvalidValue
+
+if TYPE_CHECKING:
+    from workbench.corpus.tokenizer import Tokenizer
+
+
+def _word_starts(tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
+    """For each id, whether it always starts a word, and whether the token after it does."""
+    backend = tokenizer.backend
+    prefix = json.loads(backend.to_str())["model"].get("continuing_subword_prefix")
+    starts, ends = np.ones(tokenizer.vocab_size, bool), np.zeros(tokenizer.vocab_size, bool)
+    vocabulary = backend.get_vocab()
+    texts = backend.decode_batch([[number] for number in vocabulary.values()])
+    for (piece, number), text in zip(vocabulary.items(), texts, strict=True):
+        if prefix:
+            starts[number] = not piece.startswith(prefix)
+        else:  # Byte-level BPE and SentencePiece mark a leading space. Punctuation stands alone, as in WordPiece.
+            starts[number] = piece.startswith("▁") or _is_break(text[:1])
+            ends[number] = _is_break(text[-1:])
+    ends[list(tokenizer.special_ids)] = True
+    return starts, ends
+
+
+def _is_break(character: str) -> bool:
+    return not character.isalnum() and character != "\ufffd"  # The latter is part of a multi-byte character.
+
+
+class Masker:
+    """Scores each ordinary token, or whole word, with ``probability``.
+
+    Of the scored tokens, 80% are shown as the mask, 10% as a random ordinary token, and 10% unchanged.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, probability: float, whole_words: bool = False) -> None:
+        if tokenizer.mask_id is None:
+            raise InvalidValue(
+                "Masked LM needs a mask token, and the corpus's tokenizer has none; build the corpus with a "
+                "tokenizer such as 'FacebookAI/roberta-base', or with tokenizer=None."
+            )
+        self._mask_id = tokenizer.mask_id
+        self._probability = probability
+        self._special = np.array(sorted(tokenizer.special_ids), np.int64)
+        self._ordinary = np.setdiff1d(np.arange(tokenizer.vocab_size), self._special)
+        self._words = _word_starts(tokenizer) if whole_words else None
+
+    def __call__(self, tokens: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens as the model sees them, and the labels."""
+        choice, treatment = rng.random((2, len(tokens)))
+        if self._words is not None:
+            starts, ends = (table.take(tokens, mode="clip") for table in self._words)
+            starts[1:] |= ends[:-1]
+            starts[0] = True
+            choice = choice[np.cumsum(starts) - 1]
+        scored = (choice < self._probability) & ~np.isin(tokens, self._special)
+        shown = np.where(scored & (treatment < 0.8), self._mask_id, tokens)
+        replaced = scored & (treatment >= 0.9)
+        shown[replaced] = self._ordinary[rng.integers(len(self._ordinary), size=replaced.sum())]
+        return shown, np.where(scored, tokens, IGNORE)
+
+
+class MaskedSamples:
+    """Windows of ``seq_length - 2`` tokens between a start and an end token, as ``input_ids`` and ``labels``.
+
+    With ``partial`` a padded last sample holds the stream's tail; all samples then carry an ``attention_mask``.
+    """
+
+    def __init__(
+        self, stream: TokenStream, seq_length: int, tokenizer: Tokenizer, masker: Masker, *, partial: bool = False
+    ) -> None:
+        if seq_length < 3:
+            raise InvalidValue(f"seq_length={seq_length} leaves no room between start and end token; give at least 3.")
+        if tokenizer.eod_id is None:
+            raise InvalidValue(f"Masked LM needs an end token, and {tokenizer} has none; use another tokenizer.")
+        self._stream, self._masker, self._partial = stream, masker, partial
+        self._seq_length = seq_length
+        self._end = tokenizer.eod_id
+        self._start = self._end if tokenizer.bos_id is None else tokenizer.bos_id
+        self._pad = self._end if tokenizer.pad_id is None else tokenizer.pad_id
+        whole, tail = divmod(len(stream), seq_length - 2)
+        self._count = whole + (partial and tail > 0)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def sample(self, index: int, rng: np.random.Generator) -> Sample:
+        length = self._seq_length
+        tokens = np.concatenate([[self._start], self._stream.read(index * (length - 2), length - 2), [self._end]])
+        shown, labels = self._masker(tokens, rng)
+        sample = {"input_ids": padded(shown, length, self._pad), "labels": padded(labels, length, IGNORE)}
+        if self._partial:
+            sample["attention_mask"] = np.arange(length) < len(tokens)
+        return sample

@@ -1,0 +1,126 @@
+"""The causal and the masked language-model objective."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from workbench.corpus import Blend, Corpus
+from workbench.corpus.blend import as_blend
+from workbench.corpus.masking import MaskedSamples, Masker
+from workbench.corpus.samples import IGNORE, Mixture, PackedSamples, Samples, TokenStream
+from workbench.errors import InvalidValue, WorkbenchError
+from workbench.train.objective import Batch, Objective, Outputs, Task
+
+if TYPE_CHECKING:
+    from workbench.train.engine import Engine
+
+
+def split_data(task: Task) -> tuple[Corpus | Blend, Corpus | Blend | None]:
+    """Training and validation data. The split ignores the run's seed, so that every run holds out the same text."""
+    data = task.data
+    parts = as_blend(data, "data").parts
+    if task.valid is not None or task.valid_fraction == 0:
+        return data, task.valid
+    record = next(iter(parts.values()))[0].split_record
+    if record and record["side"] == "train":  # Its other side is the validation data, if we can make it again.
+        with suppress(WorkbenchError):
+            whole = {name: (Corpus.open(part.path, part.tokenizer), weight) for name, (part, weight) in parts.items()}
+            train, valid = Blend(whole).split(record["fraction"], record["seed"])
+            if [part.fingerprint for part, _ in train.parts.values()] == [p.fingerprint for p, _ in parts.values()]:
+                return data, valid
+    return data.split(task.valid_fraction, seed=0)
+
+
+class _LanguageModelling(Objective):
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        data, valid_data = split_data(task)
+        train = as_blend(data, "data")
+        valid = None if valid_data is None else as_blend(valid_data, "valid")
+        if valid and valid.tokenizer and train.tokenizer and valid.tokenizer.fingerprint != train.tokenizer.fingerprint:
+            raise InvalidValue(
+                f"valid has another tokenizer ({valid.tokenizer}) than data ({train.tokenizer}); build it with "
+                "tokenizer=data.tokenizer."
+            )
+        self.tokenizer = train.tokenizer or task.tokenizer
+        self.vocab_size = max(train.vocab_size, valid.vocab_size if valid else 0)
+        self.split_record = data.split_record
+        self.inputs = {"data": train.fingerprint, "valid": valid and valid.fingerprint}
+        self.train = self._cut(train, training=True)
+        self.valid = self._cut(valid, training=False) if valid else []  # type: ignore[assignment]
+
+    def _cut(self, blend: Blend, training: bool) -> Samples:
+        parts = []
+        for name, (corpus, weight) in blend.parts.items():
+            stream = TokenStream(corpus, self.tokenizer.eod_id if self.tokenizer else None)
+            samples = self._samples(stream, partial=not training)
+            if not len(samples):
+                raise InvalidValue(
+                    f"The {'training' if training else 'validation'} side of {name!r} has {len(stream):,} tokens, too "
+                    f"few for a sample of seq_length={self.seq_length}; give more text, or a shorter length."
+                )
+            parts.append((samples, weight))
+        return Mixture(parts)
+
+    @abstractmethod
+    def _samples(self, stream: TokenStream, partial: bool) -> Samples: ...
+
+    def prepare(self, batch: Batch) -> Batch:
+        for ids in (batch["input_ids"], batch["labels"]):  # A split word table would embed such an id as zeros.
+            if (largest := int(ids.max())) >= self.vocab_size:
+                raise InvalidValue(
+                    f"One of the samples {batch['sample'].tolist()} holds id {largest}, outside the vocabulary of "
+                    f"{self.vocab_size:,}; open the corpus with the tokenizer that wrote it."
+                )
+        return super().prepare(batch)
+
+    def _hidden(self, engine: Engine, batch: Batch, carried: tuple[Tensor, ...]) -> Tensor:
+        hidden = engine.model.embedding(batch["input_ids"]) if engine.first else carried[0]
+        return engine.model.run_layers(hidden, batch.get("attention_mask"))
+
+
+class CausalLM(_LanguageModelling):
+    """Predict each next token of documents packed end to end."""
+
+    def _samples(self, stream: TokenStream, partial: bool) -> Samples:
+        return PackedSamples(stream, self.seq_length, partial=partial)
+
+    def forward(self, engine: Engine, batch: Batch, *carried: Tensor) -> Outputs | Tensor:
+        hidden = self._hidden(engine, batch, carried)
+        return {"loss": engine.token_loss(hidden, batch["labels"])} if engine.last else hidden
+
+
+class MaskedLM(_LanguageModelling):
+    """Restore masked tokens. Only their positions are projected onto the vocabulary."""
+
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        self.scored_share = self.config.mlm_prob
+
+    def _samples(self, stream: TokenStream, partial: bool) -> Samples:
+        if self.tokenizer is None:
+            raise InvalidValue("Masked LM needs the data's tokenizer; use Corpus.open(path, tokenizer=...).")
+        self.vocab_size = max(self.vocab_size, self.tokenizer.vocab_size)
+        masker = Masker(self.tokenizer, self.config.mlm_prob, self.config.whole_word_masking)
+        return MaskedSamples(stream, self.seq_length, self.tokenizer, masker, partial=partial)
+
+    def prepare(self, batch: Batch) -> Batch:
+        batch = super().prepare(batch)
+        select = batch["labels"] != IGNORE
+        select[0, :2] = True  # Never fewer than two rows, which sharded and compiled code would treat as special.
+        return batch | {"select": select, "positions": select.flatten().nonzero()[:, 0]}
+
+    def forward(self, engine: Engine, batch: Batch, *carried: Tensor) -> Outputs | Tensor:
+        labels = batch["labels"].flatten()[batch["positions"]]
+        if self.model.huggingface is not None:
+            logits = engine.model(batch["input_ids"], batch.get("attention_mask"), select=batch["select"]).logits
+            return {"loss": F.cross_entropy(logits.float(), labels, reduction="sum")}
+        hidden = self._hidden(engine, batch, carried)
+        if not engine.last:
+            return hidden
+        return {"loss": engine.token_loss(hidden.flatten(0, 1).index_select(0, batch["positions"]), labels)}

@@ -1,0 +1,78 @@
+"""What a run reports: rows of metrics, TensorBoard events and its status."""
+
+from __future__ import annotations
+
+import math
+import resource
+import sys
+import time
+from typing import Any
+
+import torch
+
+from workbench.train.folder import RunFolder
+
+# Dense 16-bit TFLOP/s, by the whole name: cards of one family differ by a factor of two.
+_PEAKS = {
+    **dict.fromkeys(("NVIDIA H100 80GB HBM3", "NVIDIA H200"), 989),
+    "NVIDIA H100 PCIe": 756,
+    **dict.fromkeys(("NVIDIA A100-SXM4-40GB", "NVIDIA A100-SXM4-80GB"), 312),
+    **dict.fromkeys(("NVIDIA A100-PCIE-40GB", "NVIDIA A100 80GB PCIe"), 312),
+}
+
+
+def peak_flops(device_name: str, precision: str) -> float | None:
+    return _PEAKS[device_name] * 1e12 if device_name in _PEAKS and precision != "fp32" else None
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most bytes that this process has held: allocated on its GPU, or else resident."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    with open("/proc/self/status") as status:  # On Linux, getrusage includes the peak of the process that forked us.
+        return next((int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM")), 0)
+
+
+def with_perplexity(row: dict[str, float], prefix: str = "") -> dict[str, float]:
+    loss = row[f"{prefix}loss"]
+    return row | {f"{prefix}bits_per_token": loss / math.log(2), f"{prefix}perplexity": math.exp(min(loss, 700))}
+
+
+class Log:
+    """Rank 0's pen. Opening it at ``step`` withdraws what an earlier attempt logged beyond that."""
+
+    def __init__(self, folder: RunFolder, step: int) -> None:
+        from tensorboard.compat.proto.event_pb2 import SessionLog
+
+        self._folder = folder
+        self._latest: dict[str, Any] = {}
+        self._status_time = -math.inf
+        folder.keep_rows(step)
+        (folder.path / "tensorboard").mkdir(exist_ok=True)
+        self._events = folder.path / "tensorboard" / f"events.out.tfevents.{time.time_ns()}"
+        self._event(file_version="brain.Event:2")
+        self._event(step=step + 1, session_log=SessionLog(status=SessionLog.START))
+
+    def _event(self, **fields: Any) -> None:
+        """Written here and now: TensorBoard's own writer has a thread, which would swallow a full disk."""
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        with self._events.open("ab") as file:
+            RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())
+
+    def row(self, step: int, values: dict[str, float], seconds_left: float) -> None:
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        finite = {name: value for name, value in values.items() if math.isfinite(value)}
+        self._folder.append_row({"step": step, **finite})
+        summary = Summary(value=[Summary.Value(tag=name, simple_value=value) for name, value in finite.items()])
+        self._event(step=step, summary=summary)
+        self._latest = {"loss": finite.get("loss"), "seconds_left": seconds_left}
+
+    def status(self, state: str, step: int) -> None:
+        if state != "running" or time.monotonic() - self._status_time > 0.5:
+            self._folder.write_status(state, step, **self._latest)
+            self._status_time = time.monotonic()

@@ -1,0 +1,87 @@
+"""What a run will take, worked out from shapes alone."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from workbench.models import build_model, tensor_specs
+from workbench.train.layout import Layout, micro_batch_size, stage_layers
+from workbench.train.objective import Objective
+from workbench.train.parallel import cut_stage, padded_model
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def checkpoint_bytes(objective: Objective) -> int:
+    specs = tensor_specs(objective.model)
+    return sum(math.prod(spec.shape) * (4 if objective.is_frozen(name) else 12) for name, spec in specs.items())
+
+
+def flops_per_token(objective: Objective) -> float | None:
+    """Forward and backward, without recomputation. None for models whose work this formula does not describe."""
+    model = objective.model
+    if model.kind not in ("gpt", "bert") or model.huggingface is not None:
+        return None
+    width = model.heads * model.head_width
+    layer = 4 * model.hidden * width + 2 * model.hidden * model.ffn_width + 2 * objective.seq_length * width
+    return 6 * (model.layers * layer + objective.scored_share * model.hidden * model.vocab_rows)
+
+
+def _activation_bytes(objective: Objective, layout: Layout, stage: int) -> float:
+    """What the layers and the head keep for the backward pass, for all the micro-batches in flight."""
+    model, config = objective.model, objective.config
+    size = 4 if config.precision == "fp32" else 2
+    split = (4 * model.heads * model.head_width + 2 * model.ffn_width) / layout.tp
+    layer = (2 * 4 + 2 * size) * model.hidden + size * split
+    layers, micro = len(stage_layers(model.layers, layout.pp, stage)), micro_batch_size(config, layout)
+    in_flight = min(layout.pp - stage, config.global_batch_size // layout.dp // micro)
+    per_token = (
+        in_flight * layers * 4 * model.hidden + layer if config.activation_checkpointing else in_flight * layers * layer
+    )
+    if stage == layout.pp - 1 and objective.per_token:
+        per_token += 3 * 4 * objective.scored_share * model.vocab_rows / layout.tp
+    return per_token * micro * objective.seq_length
+
+
+def memory_plan(objective: Objective, layout: Layout, device: str, node_count: int) -> pd.DataFrame:
+    import pandas as pd
+
+    config = padded_model(objective.model, layout, device)
+    specs = tensor_specs(config)
+
+    def values(names: Iterable[str]) -> int:
+        held = sum(math.prod(specs[name].shape) // (1 if specs[name].split is None else layout.tp) for name in names)
+        return held // layout.dp if layout.sharded else held
+
+    stages: list[dict[str, Any]] = []
+    for stage in range(layout.pp):
+        names = list(specs)
+        if layout.pp > 1:
+            with torch.device("meta"):
+                model = build_model(config)
+            cut_stage(model, layout.pp, stage)
+            names = list(model.weights())
+        layers = stage_layers(config.layers, layout.pp, stage)
+        holds = [f"layer {layers[0] + 1}" if len(layers) == 1 else f"layers {layers[0] + 1}-{layers[-1] + 1}"]
+        held, trained = values(names), values(name for name in names if not objective.is_frozen(name))
+        gathered = layout.dp > 1 and (layout.pp > 1 or not layout.sharded)  # FSDP then keeps a working copy.
+        sizes = {
+            "weights_gb": 4 * held * (1 + gathered * (layout.dp if layout.sharded else 1)),
+            "gradients_gb": 4 * trained,
+            "moments_gb": 8 * trained,
+            "activations_gb": _activation_bytes(objective, layout, stage),
+        }
+        sizes["total_gb"] = sum(sizes.values())
+        described = ", ".join(["embedding"] * (stage == 0) + holds + ["head"] * (stage == layout.pp - 1))
+        stages.append({"holds": described, "parameters": held} | {name: size / 1e9 for name, size in sizes.items()})
+    rows = []
+    for rank in range(layout.ranks):
+        stage, replica, shard = layout.place(rank)
+        node = rank // (layout.ranks // node_count)
+        rows.append({"node": node, "stage": stage, "replica": replica, "shard": shard, **stages[stage]})
+    return pd.DataFrame(rows).rename_axis("rank")

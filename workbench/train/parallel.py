@@ -1,0 +1,123 @@
+"""Cutting a plain model down to one rank's part: stages first, then tensor parallelism, then FSDP."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.utils.checkpoint import checkpoint
+
+from workbench.models import ModelConfig, build_model
+from workbench.train.layout import Layout, stage_layers
+from workbench.train.objective import Objective
+from workbench.train.ranks import Ranks, local
+
+_WORDS = "embedding.words.weight"
+
+
+def padded_model(model: ModelConfig, layout: Layout, device_type: str) -> ModelConfig:
+    """The word table splits evenly, and on a GPU into the sizes that tensor cores like."""
+    return model.padded(layout.tp * (64 if device_type == "cuda" else 1))
+
+
+def cut_stage(model: Any, stages: int, stage: int) -> None:
+    if stages > 1:
+        model.keep_stage(stage_layers(model.config.layers, stages, stage), first=stage == 0, last=stage == stages - 1)
+
+
+class Part:
+    """This rank's part of the model. It lies on the meta device until ``allocate``."""
+
+    def __init__(self, objective: Objective, ranks: Ranks) -> None:
+        self._ranks, config, layout = ranks, objective.config, ranks.layout
+        self.config = padded_model(objective.model, layout, ranks.device.type)
+        with torch.device("meta"):
+            self.model: Any = build_model(self.config)
+        cut_stage(self.model, layout.pp, ranks.stage)
+        self.blocks = _blocks(self.model)
+        if layout.tp > 1:
+            self._split_tensors()
+        for name, weight in self.weights().items():
+            if isinstance(weight, nn.Parameter):
+                weight.requires_grad_(not objective.is_frozen(name))
+        # The last stage has a copy of the word table, for its head. The first stage counts and saves it.
+        self.borrowed = {_WORDS} if layout.pp > 1 and ranks.last else set()
+        self.token_loss = self._token_loss
+        for block in self.blocks:  # Wrapping the method keeps the weights' names, and leaves FSDP's hooks outside.
+            if config.activation_checkpointing:
+                block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+            if config.compile:
+                block.forward = torch.compile(block.forward)
+        if config.compile and layout.tp == 1:
+            self.token_loss = torch.compile(self._token_loss)
+
+    def weights(self) -> dict[str, Any]:
+        return self.model.weights()
+
+    def _split_tensors(self) -> None:
+        """The plan follows from the axis that each layer declares as ``split``."""
+        from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+        plan: dict[str, Any] = {}
+        for name, module in self.model.named_modules():
+            if (split := getattr(module, "split", None)) is None:
+                continue
+            if isinstance(module, nn.Embedding):
+                plan[name] = RowwiseParallel(input_layouts=Replicate())
+            elif name == "head.output":
+                plan[name] = ColwiseParallel(output_layouts=Shard(-1), use_local_output=False)
+            else:
+                plan[name] = ColwiseParallel() if split == 0 else RowwiseParallel()
+        parallelize_module(self.model, self._ranks.mesh["tp"], plan, src_data_rank=None)
+        self.model.tie()
+
+    def split_replicas(self, root: nn.Module) -> None:
+        """Gradients are summed, not averaged: the objective has already divided by the global count."""
+        if self._ranks.layout.dp == 1:
+            return
+        from torch.distributed.fsdp import fully_shard
+
+        # In a pipeline, gathering the weights again for each micro-batch would cost more than it saves.
+        reshard = self._ranks.layout.sharded and self._ranks.layout.pp == 1
+        for module in (*self.blocks, root):
+            sharded = fully_shard(
+                module, mesh=self._ranks.replica_mesh, reshard_after_forward=reshard and module is not root
+            )
+            sharded.set_gradient_divide_factor(1.0)
+            sharded.set_force_sum_reduction_for_comms(True)
+
+    def allocate(self) -> None:
+        self.model.to_empty(device=self._ranks.device)
+        self.model.tie()
+
+    def _token_loss(self, hidden: Tensor, labels: Tensor) -> Tensor:
+        loss = F.cross_entropy(self.model.head(hidden).float(), labels, reduction="sum")
+        return loss.to_local() if isinstance(loss, DTensor) else loss
+
+    def join_gradients(self) -> None:
+        """Give each gradient its weight's placement, and both copies of the word table the same one."""
+        weights, ranks = self.weights(), self._ranks
+        for weight in weights.values():
+            if isinstance(weight.grad, DTensor) and weight.grad.placements != weight.placements:
+                weight.grad = weight.grad.redistribute(placements=weight.placements)
+        if ranks.layout.pp > 1 and _WORDS in weights and (gradient := weights[_WORDS].grad) is not None:
+            dist.all_reduce(local(gradient), group=ranks.ends_group)
+
+
+def assign(target: Tensor, whole: Tensor) -> None:
+    """Copy this rank's part of a whole tensor into ``target``, without communication."""
+    if isinstance(target, DTensor):
+        whole = distribute_tensor(whole, target.device_mesh, target.placements, src_data_rank=None).to_local()
+    local(target).copy_(whole)
+
+
+def _blocks(module: nn.Module) -> list[Any]:
+    """The transformer layers: the members of the outermost lists of modules that have parts of their own."""
+    if isinstance(module, nn.ModuleDict | nn.ModuleList):
+        return [member for member in module.children() if next(member.children(), None) is not None]
+    return [block for child in module.children() for block in _blocks(child)]

@@ -1,0 +1,58 @@
+"""One process's place in a layout, and its ways of talking to the others."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
+
+from workbench.train.layout import Layout
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's part of a tensor, sharing its memory."""
+    with torch.no_grad():
+        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+
+
+class Ranks:
+    """Creating it is a collective call. A single process needs no process group."""
+
+    def __init__(self, layout: Layout, rank: int, device: torch.device) -> None:
+        self.layout, self.rank, self.device = layout, rank, device
+        self.stage, self.replica, self.shard = layout.place(rank)
+        self.first, self.last = self.stage == 0, self.stage == layout.pp - 1
+        self.saving_group = None
+        if layout.ranks == 1:
+            return
+        # Replicated data parallelism is FSDP with shards of one, so both kinds share their code.
+        copies, parts = (1, layout.dp) if layout.sharded else (layout.dp, 1)
+        names = ("pp", "dp_copy", "dp_part", "tp")
+        self.mesh = init_device_mesh(device.type, (layout.pp, copies, parts, layout.tp), mesh_dim_names=names)
+        self.replica_group = self.mesh.get_group("dp_part" if layout.sharded else "dp_copy")
+        self.replica_mesh = self.mesh["dp_part"] if layout.sharded else self.mesh["dp_copy", "dp_part"]
+        self.saving_group = dist.new_group(backend="gloo")  # Checkpoints are written from another thread.
+        if layout.pp > 1:
+            width = layout.dp * layout.tp
+            pairs = [[rank, rank + (layout.pp - 1) * width] for rank in range(width)]
+            self.ends_group, _ = dist.new_subgroups_by_enumeration(pairs)
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, by way of the hosts."""
+        if self.layout.ranks == 1:
+            return [value]
+        values: list[Any] = [None] * self.layout.ranks
+        dist.all_gather_object(values, value)
+        return values
+
+    def any(self, flag: bool) -> bool:
+        """Whether the flag is set on some rank. It does not wait for the GPUs."""
+        return bool(self.sum(torch.tensor(int(flag))))
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.layout.ranks > 1:
+            dist.all_reduce(tensor)
+        return tensor

@@ -1,0 +1,257 @@
+"""A training run, during or after, from any kernel."""
+
+from __future__ import annotations
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from workbench.errors import NotFound, WorkbenchError, WorkerFailed
+from workbench.launch import Job, progress
+from workbench.store import StrPath, as_path, open_folder
+from workbench.train.config import TrainConfig
+from workbench.train.folder import KIND, VERSION, RunFolder
+from workbench.train.layout import Layout
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_COLUMNS = (
+    *("step", "loss", "grad_norm", "lr", "val_loss", "bits_per_token", "perplexity"),
+    *("tokens_per_step", "tokens_per_second", "seconds_per_step", "data_wait", "memory_gb", "utilisation"),
+)
+_POLL_SECONDS = 0.1
+
+
+class _Watcher(threading.Thread):
+    """Waits on a job in the background, so that one rank's failure ends the others even if nobody is waiting."""
+
+    def __init__(self, job: Job, folder: RunFolder, detached: bool) -> None:
+        super().__init__(daemon=True)
+        self.job, self.folder, self.detached = job, folder, detached
+        self.error: BaseException | None = None
+        self.killed = False
+        self.done = threading.Event()
+
+    def run(self) -> None:
+        try:
+            self.job.wait()
+        except BaseException as error:
+            if not self.killed:
+                self.error = error
+                self.folder.record_failure("job", str(error))
+        finally:
+            self.done.set()
+
+
+class Run:
+    """The folder of a run. Every attribute reads it afresh.
+
+    run = Run("runs/first")
+    run.metrics.tail(), run.last, run.best
+    """
+
+    def __init__(self, path: StrPath) -> None:
+        self.path = as_path("path", path)
+        open_folder(self.path, KIND, VERSION)
+        self._folder = RunFolder(self.path)
+        self._watcher: _Watcher | None = None
+
+    def __repr__(self) -> str:
+        return f"Run({self.path.name!r}, {self.state}, step={self.step} of {self.config.train_steps})"
+
+    def _watch(self, job: Job, detached: bool) -> Run:
+        self._watcher = _Watcher(job, self._folder, detached)
+        self._watcher.start()
+        return self
+
+    @property
+    def _summary(self) -> dict[str, Any]:
+        return open_folder(self.path, KIND, VERSION).summary
+
+    @property
+    def config(self) -> TrainConfig:
+        return TrainConfig(**self._summary["config"])
+
+    @property
+    def layout(self) -> Layout:
+        """The layout that it last ran on."""
+        return Layout(**self._summary["layout"])
+
+    @property
+    def state(self) -> str:
+        """One of "starting", "running", "finished", "paused" (at ``until``), "stopped", "failed" and "killed"."""
+        return str(self._folder.status()["state"])
+
+    @property
+    def running(self) -> bool:
+        return self._has_workers or self.state in ("starting", "running")
+
+    @property
+    def _has_workers(self) -> bool:
+        return self._watcher is not None and not self._watcher.done.is_set()
+
+    @property
+    def step(self) -> int:
+        return int(self._folder.status()["step"])
+
+    @property
+    def seconds_left(self) -> float | None:
+        status = self._folder.status()
+        return status.get("seconds_left") if status["state"] == "running" else None
+
+    @property
+    def error(self) -> str | None:
+        """Why it failed, if it did."""
+        return self._folder.failure() if self.state == "failed" else None
+
+    @property
+    def metrics(self) -> pd.DataFrame:
+        """A row a logged step. What was not measured at a step is NaN."""
+        import pandas as pd
+
+        rows = self._folder.rows()
+        columns = list(dict.fromkeys([*_COLUMNS, *(name for row in rows for name in row)]))
+        return pd.DataFrame(rows, columns=columns, dtype=float).astype({"step": int, "tokens_per_step": int})
+
+    @property
+    def checkpoints(self) -> dict[int, Path]:
+        """The complete checkpoints, by step."""
+        return self._folder.checkpoints()
+
+    @property
+    def last(self) -> Path | None:
+        return next(reversed(self.checkpoints.values()), None)
+
+    @property
+    def best(self) -> Path | None:
+        """The checkpoint with the lowest validation loss, or None before the first validation."""
+        step = self._folder.best_step()
+        return None if step is None else self._folder.checkpoint_path(step)
+
+    def wait(self) -> Run:
+        """Block until the run ends, and raise its error if it fails.
+
+        An interrupt stops a run that this kernel started, unless it is detached: the workers first save their step,
+        or end at once on a second interrupt.
+        """
+        owned = self._watcher is not None and not self._watcher.detached
+        try:
+            with self._stopping_on_sigterm(owned):
+                self._follow()
+        except BaseException:
+            if owned:
+                self.stop(timeout=60)
+            raise
+        if self._watcher is not None:
+            if self._watcher.error is not None:
+                raise self._first_cause(self._watcher.error)
+        elif self.state == "failed":
+            raise WorkerFailed(f"The run in {self.path} failed:\n{self.error}")
+        elif self.state == "killed":
+            raise WorkerFailed(f"The run in {self.path} was killed at step {self.step}; fit() again to resume it.")
+        return self
+
+    def _first_cause(self, error: BaseException) -> BaseException:
+        """This node's ranks see only a closed connection when one on another node fails."""
+        first = self._folder.failure()
+        if self._summary["nodes"] > 1 and isinstance(error, WorkerFailed) and first:
+            return WorkerFailed(first)
+        return error
+
+    def _follow(self) -> None:
+        def going() -> bool:
+            return self._has_workers if self._watcher else self.running
+
+        if not going():
+            return
+        with progress(self.config.train_steps, "Training", "step", initial=self.step) as bar:
+            while going():
+                time.sleep(_POLL_SECONDS)
+                status = self._folder.status()
+                if status.get("loss") is not None:
+                    bar.set_postfix(loss=f"{status['loss']:.3f}", refresh=False)
+                bar.update(status["step"] - bar.n)
+
+    @contextmanager
+    def _stopping_on_sigterm(self, owned: bool) -> Iterator[None]:
+        """If this process is told to terminate, let the workers save before it does."""
+        main = threading.current_thread() is threading.main_thread()
+        if not (owned and main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL):
+            yield
+            return
+        received = []
+
+        def ask_to_stop(*_: object) -> None:
+            received.append(True)
+            self._folder.stop_file.touch()
+
+        signal.signal(signal.SIGTERM, ask_to_stop)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            if received:
+                signal.raise_signal(signal.SIGTERM)
+
+    def stop(self, *, wait: bool = True, timeout: float | None = None) -> Run:
+        """Have the workers finish their step, save it and end. ``fit()`` continues from there.
+
+        Workers that this kernel started are killed after ``timeout`` seconds, or when the wait is interrupted.
+        """
+        if not self.running:
+            return self
+        try:
+            self._folder.stop_file.touch()
+            deadline = None if timeout is None else time.monotonic() + timeout
+            # Workers that are still starting have nothing to save.
+            while wait and self.running and not (self._watcher and self.state == "starting"):
+                if deadline is not None and time.monotonic() > deadline:
+                    break
+                time.sleep(_POLL_SECONDS)
+        except OSError as error:
+            raise WorkbenchError(
+                f"{self.path} cannot be written ({error.strerror}), so it cannot be told to stop."
+            ) from None
+        finally:
+            if wait and self._watcher is not None and self._has_workers:
+                starting = self.state == "starting"
+                self._watcher.killed = True
+                self._watcher.job.kill()
+                self._watcher.done.wait()
+                if starting and self.state == "killed":
+                    self._folder.write_status("stopped", self.step)
+        return self
+
+    def dashboard(self) -> Any:
+        """A live widget: curves, throughput, time left and a stop button."""
+        from workbench.views.dashboard import Dashboard
+
+        return Dashboard(self)
+
+    def plot(self) -> Any:
+        """The dashboard's curves as a static figure."""
+        from workbench.views.curves import plot_run
+
+        return plot_run(self)
+
+    def generate(self, prompt: str, max_tokens: int = 40, **options: Any) -> str:
+        """Continue ``prompt`` with the best checkpoint. See ``workbench.train.generate``."""
+        from workbench.train.text import generate
+
+        return generate(self._checkpoint(), prompt, max_tokens, **options)
+
+    def fill_mask(self, text: str, k: int = 5, **options: Any) -> pd.DataFrame:
+        """The best checkpoint's likeliest tokens for each mask in ``text``. See ``workbench.train.fill_mask``."""
+        from workbench.train.text import fill_mask
+
+        return fill_mask(self._checkpoint(), text, k, **options)
+
+    def _checkpoint(self) -> Path:
+        if (path := self.best or self.last) is None:
+            raise NotFound(f"The run in {self.path} has no checkpoint; train it with save_checkpoints=True.")
+        return path

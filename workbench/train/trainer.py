@@ -1,0 +1,282 @@
+"""Checking a run's settings, and starting its workers."""
+
+from __future__ import annotations
+
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from workbench import launch, store
+from workbench.checkpoints import Source, open_checkpoint
+from workbench.checkpoints.source import listed
+from workbench.errors import Conflict, InvalidValue, OutOfRange, check_bool, check_float, check_int
+from workbench.models import ModelConfig
+from workbench.store.build import refuse_changed
+from workbench.train.batches import Arrays, train_batch
+from workbench.train.config import TrainConfig, fixed_settings
+from workbench.train.folder import KIND, VERSION, RunFolder
+from workbench.train.language import CausalLM, MaskedLM
+from workbench.train.layout import Layout, batch_problem, check_layout
+from workbench.train.loop import Assignment, train
+from workbench.train.memory import checkpoint_bytes, memory_plan
+from workbench.train.model import adjusted, completed, model_problem, source_fingerprint, source_tokenizer
+from workbench.train.objective import Objective, Task
+from workbench.train.run import Run
+from workbench.train.state import Origin
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_NODE_WAIT_SECONDS = 900
+
+
+def _default_objective(task: Task) -> Objective:
+    objectives = {"gpt": CausalLM, "bert": MaskedLM}
+    if task.model.kind not in objectives:
+        raise InvalidValue(f"kind={task.model.kind!r} has no objective of its own; pass one as objective=.")
+    return objectives[task.model.kind](task)
+
+
+def _checked(name: str, value: Any, kind: type, default: Callable[[], Any]) -> Any:
+    if value is not None and not isinstance(value, kind):
+        raise InvalidValue(f"{name}={value!r} is not valid; give a {kind.__name__}.")
+    return default() if value is None else value
+
+
+class Trainer:
+    """Trains ``model`` on ``data`` in worker processes, and keeps the run in the folder ``out``.
+
+    Args:
+        model: A ``ModelConfig``, or a hub name or checkpoint of any format whose weights the run starts from.
+        data: A ``Corpus`` or ``Blend``.
+        valid: The validation data. Without it, ``valid_fraction`` of ``data`` is held out; 0 holds out nothing.
+        resume: A checkpoint of another run to carry on from, with its step and its optimiser.
+        model_settings: Changes to the model, such as ``{"dropout": 0.0}`` or ``{"max_positions": 4096}``.
+        objective: A subclass of ``Objective``. By default the model's kind decides.
+        nodes: This machine's place among several; by default that in a SLURM step, or else alone.
+        overwrite: Replace a run in ``out`` that has other settings. One with the same settings is continued.
+    """
+
+    def __init__(
+        self,
+        model: ModelConfig | store.StrPath | Source,
+        data: Any,
+        out: store.StrPath,
+        config: TrainConfig | None = None,
+        layout: Layout | None = None,
+        *,
+        valid: Any = None,
+        valid_fraction: float = 0.05,
+        resume: store.StrPath | None = None,
+        model_settings: Mapping[str, Any] | None = None,
+        objective: Callable[[Task], Objective] | None = None,
+        device: str = "auto",
+        nodes: launch.Nodes | None = None,
+        overwrite: bool = False,
+    ) -> None:
+        self.out = store.as_path("out", out)
+        self.layout: Layout = _checked("layout", layout, Layout, Layout)
+        self.nodes: launch.Nodes = _checked("nodes", nodes, launch.Nodes, launch.Nodes.detect)
+        config = _checked("config", config, TrainConfig, TrainConfig)
+        self._folder, self._overwrite = RunFolder(self.out), check_bool("overwrite", overwrite)
+
+        if isinstance(model, ModelConfig):
+            source, architecture = None, model
+        else:
+            source = open_checkpoint(model)
+            architecture = source.config
+        architecture = adjusted(
+            architecture, _checked("model_settings", model_settings, Mapping, dict), source is not None
+        )
+        resumed = None if resume is None else open_checkpoint(resume)
+        tokenizer = source_tokenizer(resumed or source)
+        task = Task(architecture, data, valid, check_float("valid_fraction", valid_fraction, 0, 1), config, tokenizer)
+        self.objective = (objective or _default_objective)(task)
+        self.model = self.objective.model = completed(self.objective, tokenizer)
+        if not len(self.objective.valid):
+            self.objective.config = replace(self.objective.config, val_every=0)
+        self.config = self.objective.config
+
+        check_layout(self.layout, lambda other: model_problem(self.model, other) or batch_problem(self.config, other))
+        if self.layout.ranks % self.nodes.count:
+            raise InvalidValue(
+                f"{self.layout} has {self.layout.ranks} rank(s), which node_count={self.nodes.count} cannot share "
+                "evenly; the layout counts the ranks of all nodes."
+            )
+        self.device = launch.resolve_device(device, self.layout.ranks // self.nodes.count)
+
+        self.fresh_weights: tuple[str, ...] = source.fresh if source else ()
+        if self.fresh_weights and not isinstance(model, Source):
+            warnings.warn(f"{listed(self.fresh_weights)}: not in the checkpoint, so they start fresh.", stacklevel=2)
+        inputs = dict(self.objective.inputs)
+        self._origin = Origin()
+        if source is not None:
+            if self._is_ours(source.path):
+                raise InvalidValue(
+                    f"model={source.path} lies in out={self.out}. To continue that run, give the model that it began "
+                    "with; to start a new one from these weights, choose another folder."
+                )
+            inputs["the starting weights"] = source_fingerprint(source)
+            self._origin = Origin(model if isinstance(model, Source) else source.path)
+        if resumed is not None and not self._is_ours(resumed.path):
+            self._check_resumable(resumed)
+            inputs["resume"] = source_fingerprint(resumed)
+            self._origin = Origin(resumed.path, resumed.info.step)
+        elif resumed is not None and resumed.path != list(self._folder.checkpoints().values())[-1]:
+            raise InvalidValue(
+                f"resume={resumed.path} is not its run's last checkpoint; to branch, choose another out."
+            )
+        described = {f"model.{name}": value for name, value in self.model.padded(1).to_dict().items()}
+        parameters = {"objective": type(self.objective).__name__, **described, **fixed_settings(self.config)}
+        self._plan = store.Plan(KIND, VERSION, parameters, inputs)
+
+    def __repr__(self) -> str:
+        return f"Trainer({self.model}, {self.config}, {self.layout})"
+
+    def _is_ours(self, checkpoint: Path) -> bool:
+        return checkpoint.resolve() == self.out.resolve() or checkpoint.resolve().is_relative_to(
+            self.out.resolve() / "checkpoints"
+        )
+
+    def _check_resumable(self, source: Source) -> None:
+        step, consumed = source.info.step, source.info.counters.get("consumed_train_samples")
+        if not source.has_optimizer or not step:
+            raise InvalidValue(
+                f"resume={source.path} holds weights only; pass it as the model to start a new run from it."
+            )
+        stored, ours = (
+            config.replace(vocab_size=self.model.vocab_size, padded_vocab_size=None).to_dict()
+            for config in (source.config, self.model)
+        )
+        for name in stored:
+            if stored[name] != ours[name] and "dropout" not in name:
+                raise InvalidValue(
+                    f"resume={source.path} has {name}={stored[name]!r:.80}, and the model {ours[name]!r:.80}; give the "
+                    "checkpoint as the model too."
+                )
+        if consumed and consumed != step * self.config.global_batch_size:
+            raise InvalidValue(
+                f"resume={source.path} has read {consumed:,} samples in {step:,} steps, so global_batch_size="
+                f"{self.config.global_batch_size} would lose its place in the data; keep its batch size."
+            )
+        if step >= self.config.train_steps:
+            raise InvalidValue(f"resume={source.path} is at step {step}; raise train_steps={self.config.train_steps}.")
+
+    def fit(self, until: int | None = None) -> Run:
+        """Train to the last step, or pause at step ``until``. It continues from the last checkpoint in ``out``."""
+        return self.start(until).wait()
+
+    def start(self, until: int | None = None, *, detached: bool = False) -> Run:
+        """``fit`` in the background. The workers end with this kernel, unless they are ``detached``."""
+        steps, detached = self.config.train_steps, check_bool("detached", detached)
+        until = steps if until is None else min(check_int("until", until), steps)
+        if until < steps and not self.config.save_checkpoints:
+            raise InvalidValue(f"until={until} could not be continued with save_checkpoints=False; change either.")
+        if self._continues() and self._reached() >= until and not Run(self.out).running:
+            return Run(self.out)
+        if self.nodes.rank > 0:
+            self._await_node_0()
+            return Run(self.out)._watch(self._launch(self._assignment(until), detached), detached)
+        with store.writer_lock(self.out):
+            assignment = self._prepare(until)
+            job = self._launch(assignment, detached)
+            try:
+                self._folder.write_starting(assignment.origin.step, job.pids[0])
+                return Run(self.out)._watch(job, detached)
+            except BaseException:
+                job.kill()
+                raise
+
+    def _prepare(self, until: int) -> Assignment:
+        """Make ``out`` ready for the workers. The caller holds its lock."""
+        folder = self._folder
+        if folder.is_launching():
+            raise Conflict(f"Another process is starting {self.out}; attach with Run(path), or choose another folder.")
+        if not self._continues():
+            folder.clear()
+        if self.config.save_checkpoints:
+            store.require_space(self.out, checkpoint_bytes(self.objective), "A checkpoint")
+        assignment = self._assignment(until)
+        summary = {"config": asdict(self.config), "layout": asdict(self.layout), "nodes": self.nodes.count}
+        folder.describe(self._plan, summary | {"device": self.device})
+        folder.prepare(self.config.keep_checkpoints)
+        return assignment
+
+    def _await_node_0(self) -> None:
+        """Node 0 alone prepares the folder."""
+        deadline = time.monotonic() + _NODE_WAIT_SECONDS
+        while not (self._continues() and self._folder.stored_status()["state"] == "starting"):
+            if time.monotonic() > deadline:
+                raise Conflict(
+                    f"Node 0 has not started this run in {self.out}; run the same command on every node, with a "
+                    "folder that they share."
+                )
+            time.sleep(0.2)
+
+    def _continues(self) -> bool:
+        """Whether ``out`` holds this run. Another is refused, unless it may be replaced or has nothing to lose."""
+        differences = self._folder.differences(self._plan)
+        if differences and not self._overwrite and self._folder.has_results():
+            refusal = refuse_changed(self.out, differences, "a run")
+            raise Conflict(f"{refusal} To carry its state into another folder, pass resume=.")
+        return differences == []
+
+    def _reached(self) -> int:
+        status = self._folder.status()
+        if status["state"] == "finished" and not self.config.save_checkpoints:
+            return int(status["step"])
+        return max(self._folder.checkpoints(), default=0)
+
+    def _latest_origin(self) -> Origin:
+        saved, broken = self._folder.checkpoints(), self._folder.incomplete()
+        step = max(saved, default=0)
+        origin = Origin(saved[step], step) if saved else self._origin
+        for path in broken[::-1]:
+            if not saved and (path / store.MANIFEST).exists():
+                open_checkpoint(path)  # It was whole once, and nothing else is left: this names the damage.
+            if path > self._folder.checkpoint_path(step):
+                whence = f"the last complete checkpoint, of step {step}" if saved else f"step {origin.step}"
+                warnings.warn(f"The checkpoint {path.name} is incomplete; resuming from {whence}.", stacklevel=6)
+        return origin
+
+    def _assignment(self, until: int) -> Assignment:
+        origin = self._latest_origin()
+        identity = store.fingerprint(asdict(self._plan), asdict(self.config), asdict(self.layout), origin.step, until)
+        return Assignment(self._folder, self.objective, self.layout, origin, until, identity)
+
+    def _launch(self, assignment: Assignment, detached: bool) -> launch.Job:
+        return launch.start(
+            train,
+            assignment,
+            ranks=self.layout.ranks // self.nodes.count,
+            distributed=self.layout.ranks > 1,
+            device=self.device,
+            nodes=self.nodes,
+            detached=detached,
+            logs=self._folder.logs / f"node-{self.nodes.rank}",
+        )
+
+    def batch(self, step: int) -> Arrays:
+        """The global batch of a step, counted from 1, exactly as the workers read it. "sample" numbers its rows."""
+        if check_int("step", step, 0) not in range(1, self.config.train_steps + 1):
+            raise OutOfRange(f"step {step} does not exist; give a whole number from 1 to {self.config.train_steps}.")
+        return train_batch(self.objective.train, self.config, check_int("step", step))
+
+    def browse(self, step: int = 1) -> Any:
+        """A widget that steps through the batches, with their masks."""
+        from workbench.views.batch_stepper import BatchStepper
+
+        return BatchStepper(self, step)
+
+    def memory(self) -> pd.DataFrame:
+        """A row a rank: what it holds, and an estimate of the gigabytes that takes."""
+        return memory_plan(self.objective, self.layout, self.device, self.nodes.count)
+
+    def plot_layout(self, ax: Any = None) -> Any:
+        """Draw which rank holds what, with its estimated memory."""
+        from workbench.views.layout import plot_layout
+
+        return plot_layout(self.memory(), self.layout, ax)
