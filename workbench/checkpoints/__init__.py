@@ -8,6 +8,9 @@ Reading, from our folders and runs, Megatron-LM's checkpoints, Hugging Face fold
     source.tensor(name, config)             # one whole tensor, fitted to that config's padding and positions
     source.load_into(model.weights(), config)       # parameters or DTensors, of the model or of one stage
     load_model(anything)
+    retrofit(gpt, ...), as_biencoder(bert, ...)     # sources of a new kind; .fresh lists their untrained tensors
+
+A source pickles as its path, so it can be sent to workers.
 
 Our own format, from every rank of a job or from one process without a group:
 
@@ -19,17 +22,24 @@ To write in the background, copy the tensors to the CPU and call ``save_sharded`
 that nothing else uses. ``info.state`` is the trainer's own JSON; a checkpoint without it holds weights only.
 """
 
+from workbench.checkpoints.adapting import as_biencoder, retrofit
+from workbench.checkpoints.checkpoint import Checkpoint
+from workbench.checkpoints.conversion import convert
 from workbench.checkpoints.formats import open_checkpoint
 from workbench.checkpoints.loading import load_model
-from workbench.checkpoints.native import load_sharded, moment_name, save_sharded
-from workbench.checkpoints.source import CheckpointInfo, Source
+from workbench.checkpoints.native import load_sharded, save_sharded
+from workbench.checkpoints.source import CheckpointInfo, Source, moment_name
 
 __all__ = [
+    "Checkpoint",
     "CheckpointInfo",
     "Source",
+    "as_biencoder",
+    "convert",
     "load_model",
     "load_sharded",
     "moment_name",
     "open_checkpoint",
+    "retrofit",
     "save_sharded",
 ]

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import json
+import math
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from workbench.checkpoints.pieces import Piece
 from workbench.checkpoints.source import reading
 from workbench.errors import InvalidValue
 
@@ -46,3 +50,25 @@ def map_safetensors(file: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     """A file's tensors, as views of its mapped pages, and its metadata."""
     with reading(file), safe_open(file, framework="pt") as opened:
         return {name: opened.get_tensor(name) for name in opened.offset_keys()}, opened.metadata() or {}
+
+
+def write_safetensors(file: Path, pieces: Mapping[str, Piece], metadata: Mapping[str, str]) -> None:
+    """Write one tensor at a time, where the safetensors library would need them all in memory."""
+    order = sorted(pieces, key=lambda name: -pieces[name].dtype.itemsize)  # Keeps every tensor aligned.
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
+    end = 0
+    for name in order:
+        piece, start = pieces[name], end
+        end += math.prod(piece.sizes) * piece.dtype.itemsize
+        header[name] = {"dtype": _type_code(piece.dtype), "shape": piece.sizes, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with file.open("wb") as stream:
+        stream.write(len(text).to_bytes(8, "little") + text)
+        for name in order:
+            stream.write(pieces[name].read().reshape(-1).view(torch.uint8).numpy().data)
+
+
+def _type_code(dtype: torch.dtype) -> str:
+    """``F32``, ``BF16``, ``I64``, ``U8`` or ``BOOL``."""
+    return str(dtype).removeprefix("torch.").replace("float", "f").replace("uint", "u").replace("int", "i").upper()

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
+from workbench.checkpoints.adapting import Adapted
 from workbench.checkpoints.formats import open_checkpoint
 from workbench.checkpoints.source import Source, listed
+from workbench.checkpoints.vocabulary import with_vocabulary
 from workbench.errors import InvalidValue, check_choice, check_int
 from workbench.launch import resolve_device
 from workbench.models import BiEncoder, build_model
@@ -36,27 +38,28 @@ def load_model(
     device: str = "cpu",
     max_positions: int | None = None,
     tower: str | None = None,
+    true_vocab_size: int | None = None,
 ) -> Any:
     """The model in a checkpoint of any format, in eval mode. Logits cover the true vocabulary if its size is known.
 
     ``dtype`` defaults to float32, whatever is stored; ``"auto"`` keeps the stored type. ``max_positions`` extends the
     position table by repeating its rows. ``tower="context"`` or ``"query"`` loads that half of a bi-encoder alone.
+    ``true_vocab_size`` cuts the padding from a Megatron checkpoint, which does not record where that starts.
     """
     opened, device = open_checkpoint(source), resolve_device(device)
-    config = opened.config.padded(1)
+    config = with_vocabulary(opened, true_vocab_size).padded(1)
     if max_positions is not None:
         if config.huggingface is not None:
             raise InvalidValue("max_positions cannot change a model that transformers runs; leave it out.")
         config = config.replace(max_positions=check_int("max_positions", max_positions))
-    stored = opened.dtypes[next(iter(opened.specs))]
-    dtype = stored if dtype == "auto" else parse_dtype(torch.float32 if dtype is None else dtype)
+    dtype = opened.dtype() if dtype == "auto" else parse_dtype(torch.float32 if dtype is None else dtype)
     with torch.device("meta"):
         model = build_model(config)
     if tower is not None:
         if not isinstance(model, BiEncoder):
             raise InvalidValue(f"tower={tower!r} is for bi-encoders, and this is a {config.kind!r}; leave it out.")
         model.keep_tower(check_choice("tower", tower, ("query", "context")))
-    if opened.fresh:
+    if opened.fresh and not isinstance(opened, Adapted):
         warnings.warn(f"{listed(opened.fresh)}: not in the checkpoint, so untrained.", stacklevel=2)
     if opened.unexpected:
         warnings.warn(f"{listed(opened.unexpected)}: in the checkpoint, but not used by the model.", stacklevel=2)

@@ -3,48 +3,40 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
 import re
 import uuid
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from workbench import store
-from workbench.checkpoints.files import copy_tokenizer, map_safetensors, tokenizer_folder
-from workbench.checkpoints.pieces import Piece, check_cover, fill
-from workbench.checkpoints.source import CheckpointInfo, Shard, Source, check_shape, listed, local_part, reading
-from workbench.errors import Damaged, InvalidValue, NotFound, WorkbenchError
+from workbench.checkpoints.files import copy_tokenizer, map_safetensors, tokenizer_folder, write_safetensors
+from workbench.checkpoints.pieces import Piece, check_cover, fill, local_part, rank_box
+from workbench.checkpoints.source import CheckpointInfo, Source, check_shape, listed, reading, stage_of, weight_name
+from workbench.checkpoints.writer import Target, Writer
+from workbench.errors import InvalidValue, NotFound, WorkbenchError
 from workbench.models import ModelConfig, tensor_specs
 
 KIND, VERSION = "checkpoint", 1
+_PLACES = "DCP_SHARDING_INFO"  # Where Distributed Checkpoint records the offsets of a file's pieces.
 
 
-def moment_name(moment: str, name: str) -> str:
-    """The stored name of an optimiser's tensor, such as ``"exp_avg"``, for the weight ``name``."""
-    return f"{moment}/{name}"
-
-
-def weight_name(stored: str) -> str:
-    """The weight to which a stored tensor belongs."""
-    return stored.rpartition("/")[2]
-
-
-def summary(info: CheckpointInfo, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
+def _summary(info: CheckpointInfo, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
     """What the manifest says of a checkpoint."""
     return {**vars(info), "config": info.config.to_dict(), "shapes": dict(shapes)}
 
 
 def last_of_run(run: Path) -> Path:
     """The latest checkpoint of a run that was saved to its end."""
-    steps = [path for path in (run / "checkpoints").iterdir() if re.fullmatch(r"step-\d+", path.name)]
+    steps = [path for path in run.glob("checkpoints/*") if re.fullmatch(r"step-\d+", path.name)]
     steps.sort(key=lambda path: int(path.name[5:]), reverse=True)
     for path in steps:
         if (path / store.MANIFEST).exists() or (path / store.STAGING / store.MANIFEST).exists():
@@ -60,60 +52,81 @@ class NativeSource(Source):
     def __init__(self, path: Path) -> None:
         folder = store.open_folder(path, KIND, VERSION)
         self.path, self.tokenizer = folder.path, tokenizer_folder(folder.path)
-        self.dtypes, self.shards = {}, []
-        self._pieces: dict[str, list[Piece]] = defaultdict(list)
+        self.pieces, self.files = {}, {}
         for name in folder.files:
             if name.endswith(".safetensors"):
                 self._add_shard(self.path / name)
         with reading(self.path / store.MANIFEST):
             fields = {field.name: folder.summary[field.name] for field in dataclasses.fields(CheckpointInfo)}
             self.info = CheckpointInfo(**{**fields, "config": ModelConfig.from_dict(fields["config"])})
-            self.shapes = {name: tuple(shape) for name, shape in folder.summary["shapes"].items()}
-            for name in {**self.shapes, **self._pieces}:
-                check_cover(self.path, name, self._pieces[name], self.shapes.get(name, (0,)))
+            shapes = {name: tuple(shape) for name, shape in folder.summary["shapes"].items()}
+            for name in {**shapes, **self.pieces}:
+                check_cover(self.path, name, self.pieces.get(name, []), shapes.get(name, (0,)))
             for name, spec in self.specs.items():
-                check_shape(self.path, name, self.shapes[name], spec.shape)
-        self.has_optimizer = len(self.shapes) > len(self.specs)
+                check_shape(self.path, name, shapes[name], spec.shape)
+        self.has_optimizer = len(self.pieces) > len(self.specs)
 
     def _add_shard(self, file: Path) -> None:
         tensors, metadata = map_safetensors(file)
         with reading(file):
-            places = json.loads(metadata["DCP_SHARDING_INFO"]) if "DCP_SHARDING_INFO" in metadata else None
+            places = json.loads(metadata[_PLACES])
             for name, tensor in tensors.items():
-                offsets = tuple(map(int, places[name]["saved_offsets"])) if places else (0,) * tensor.dim()
-                self._pieces[name].append(Piece(offsets, tuple(tensor.shape), tensor.detach))
-                if self.dtypes.setdefault(name, tensor.dtype) != tensor.dtype:
-                    raise Damaged(f"{name} has another type in {file} than in other shards; restore it from a copy.")
-        self.shards.append(Shard(file, tuple(tensors)))
-
-    def _read(self, name: str) -> Tensor:
-        pieces, shape = self._pieces[name], self.shapes[name]
-        if len(pieces) == 1:
-            return pieces[0].read()
-        return fill(torch.empty(shape, dtype=self.dtypes[name]), (0,) * len(shape), pieces)
-
-    def load_parts(self, tensors: Mapping[str, Tensor]) -> None:
-        if missing := [name for name in tensors if name not in self.shapes]:
-            what = "" if self.has_optimizer else " It holds weights only: start a new run from it instead of resuming."
-            raise InvalidValue(f"{self.path} does not hold {listed(missing)}; check that it is this model's.{what}")
-        for name, tensor in tensors.items():
-            spec, shape = self.specs.get(weight_name(name)), self.shapes[name]
-            repadded = spec and spec.vocabulary and shape and len(tensor) >= (self.config.vocab_size or shape[0])
-            if tuple(tensor.shape) != ((len(tensor), *shape[1:]) if repadded else shape):
-                raise InvalidValue(
-                    f"{name} has shape {shape} in {self.path}, but this model needs {tuple(tensor.shape)}; "
-                    "keep the checkpoint's sizes."
-                )
-        for name, tensor in tensors.items():
-            local, offsets = local_part(tensor)
-            fill(local if tensor.shape == self.shapes[name] else local.zero_(), offsets, self._pieces[name])
+                offsets = tuple(map(int, places[name]["saved_offsets"]))
+                self.pieces.setdefault(name, []).append(Piece.of(tensor, offsets))
+        self.files[file] = {name: tensor.numel() for name, tensor in tensors.items()}
 
 
 def load_sharded(path: store.StrPath, tensors: Mapping[str, Tensor]) -> CheckpointInfo:
     """Fill tensors and DTensors in place. Each rank reads only its own parts, and needs no other rank."""
     source = NativeSource(store.as_path("path", path))
-    source.load_parts(tensors)
+    if missing := [name for name in tensors if name not in source.pieces]:
+        what = "" if source.has_optimizer else " It holds weights only: start a new run from it instead of resuming."
+        raise InvalidValue(f"{source.path} does not hold {listed(missing)}; check that it is this model's.{what}")
+    for name, tensor in tensors.items():
+        spec, shape = source.specs.get(weight_name(name)), source.shape(name)
+        repadded = spec and spec.vocabulary and shape and len(tensor) >= (source.config.vocab_size or shape[0])
+        if tuple(tensor.shape) != ((len(tensor), *shape[1:]) if repadded else shape):
+            raise InvalidValue(
+                f"{name} has shape {shape} in {source.path}, but this model needs {tuple(tensor.shape)}; "
+                "keep the checkpoint's sizes."
+            )
+    for name, tensor in tensors.items():
+        local, offsets = local_part(tensor)
+        fill(local if tensor.shape == source.shape(name) else local.zero_(), offsets, source.pieces[name])
     return source.info
+
+
+class NativeWriter(Writer):
+    """Writes, from one process, the files that a job of the target layout would have written."""
+
+    def __init__(self, source: Source, config: ModelConfig, target: Target) -> None:
+        config.check_split(target.tp)
+        if target.pp > (1 if config.kind == "biencoder" else config.layers):
+            raise InvalidValue(f"This {config.kind!r} model cannot fill pp={target.pp} stages; choose a smaller pp.")
+        super().__init__(source, config.padded(target.tp), target)
+        self.names = [*self.specs, *(name for name in source.pieces if name not in self.specs)]
+
+    def shards(self) -> dict[str, Callable[[Path], None]]:
+        ranks = itertools.product(range(self.target.pp), range(self.target.tp))
+        return {
+            f"shard-{number:05d}-model-00001-of-00001.safetensors": partial(self._write, stage, rank)
+            for number, (stage, rank) in enumerate(ranks, start=1)
+        }
+
+    def _write(self, stage: int, rank: int, file: Path) -> None:
+        pieces = {}
+        for name in self.names:
+            shape, spec = self.source.shape(name, self.config), self.specs.get(weight_name(name))
+            axis = spec.split if spec and spec.shape == shape else None
+            if stage_of(weight_name(name), self.config, self.target.pp) == stage and (axis is not None or rank == 0):
+                pieces[name] = self.piece(name, *rank_box(shape, axis, rank, self.target.tp))
+        places = {name: {"saved_offsets": piece.offsets} for name, piece in pieces.items()}
+        write_safetensors(file, pieces, {_PLACES: json.dumps(places), "DCP_VERSION": "1.0"})
+
+    def finish(self, folder: Path) -> dict[str, Any]:
+        layout = {"tp": self.target.tp, "pp": self.target.pp, "dp": 1}
+        info = dataclasses.replace(self.source.info, config=self.config, layout=layout)
+        return _summary(info, {name: self.source.shape(name, self.config) for name in self.names})
 
 
 def save_sharded(
@@ -154,7 +167,7 @@ def save_sharded(
 
     def describe() -> dict[str, Any]:
         copy_tokenizer(None if tokenizer is None else store.as_path("tokenizer", tokenizer), job.path)
-        return summary(info, shapes)
+        return _summary(info, shapes)
 
     # Weights are not a function of a plan, so no earlier result may pass for this one.
     job = store.Build(root, store.Plan(KIND, VERSION, {"step": info.step}, {"the model": uuid.uuid4().hex}))

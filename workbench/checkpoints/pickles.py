@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import io
 import pickle
+import pickletools
 import re
 import warnings
 import zipfile
@@ -42,9 +44,10 @@ _ALLOWED: list[Any] = [
     (_RECONSTRUCT, "numpy._core.multiarray._reconstruct"),
     *((StandIn, name) for name in _STAND_INS),
 ]
+_RECORDS = ("torch.serialization._get_layout", "pathlib.PosixPath", "pathlib._local.PosixPath", "pathlib.WindowsPath")
 
 
-def refusal(file: Path, name: str) -> InvalidValue:
+def _refusal(file: Path, name: str) -> InvalidValue:
     return InvalidValue(
         f"{file} is a pickle that names {name}, which is not on the allow-list, so it was not loaded and nothing in "
         "it ran. If you trust the file, load it where it was made, and save it again without that object."
@@ -60,5 +63,39 @@ def load_torch_file(file: Path, content: IO[bytes] | None = None) -> Any:
             return torch.load(content or file, map_location="cpu", weights_only=True, mmap=mapped)
         except pickle.UnpicklingError as error:
             if named := re.search(r"GLOBAL (\S+)", str(error)):
-                raise refusal(file, named[1]) from None
+                raise _refusal(file, named[1]) from None
             raise ValueError("it is not a pickle of tensors") from None
+
+
+class Record:
+    """What a pickled object was made from: its constructor's ``arguments``, and its ``state``."""
+
+    arguments: tuple[Any, ...] = ()
+    state: Any = None
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+def load_records(file: Path) -> Any:
+    """Distributed Checkpoint's ``.metadata``, with a ``Record`` for each object. None of its classes is imported."""
+
+    class Reader(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
+                return vars(torch)[name]
+            if (module, name) == ("torch", "Size"):
+                return tuple
+            if module.startswith("torch.distributed.checkpoint.") or f"{module}.{name}" in _RECORDS:
+                return type(name, (Record,), {})  # A class of its own, since a pickle can set a class's attributes.
+            raise _refusal(file, f"{module}.{name}")
+
+    with reading(file):
+        content = file.read_bytes()
+        for operation, argument, _ in pickletools.genops(content):
+            if operation.name.endswith("PUT") and int(argument or 0) > len(content):  # It would be allocated.
+                raise ValueError("its table of objects is larger than the file")
+        return Reader(io.BytesIO(content)).load()

@@ -1,4 +1,4 @@
-"""Tensors that are stored as boxes cut from the whole, as Distributed Checkpoint stores them."""
+"""Every format stores a tensor as boxes cut from the whole. Any other box can be filled from those."""
 
 from __future__ import annotations
 
@@ -7,35 +7,66 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from workbench.checkpoints.source import region
 from workbench.errors import Damaged
+
+Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Piece:
-    offsets: tuple[int, ...]
-    sizes: tuple[int, ...]
+    offsets: Shape
+    sizes: Shape
+    dtype: torch.dtype
     read: Callable[[], Tensor]
 
-    def overlap(self, offsets: tuple[int, ...], sizes: tuple[int, ...]) -> tuple[list[int], tuple[int, ...]]:
+    @classmethod
+    def of(cls, tensor: Tensor, offsets: Shape | None = None) -> Piece:
+        return cls(offsets or (0,) * tensor.dim(), tuple(tensor.shape), tensor.dtype, tensor.detach)
+
+    def overlap(self, offsets: Shape, sizes: Shape) -> tuple[Shape, Shape]:
         """Where the part that this piece shares with a box starts, and its sizes."""
-        starts = [max(pair) for pair in zip(self.offsets, offsets, strict=True)]
+        starts = tuple(max(pair) for pair in zip(self.offsets, offsets, strict=True))
         ends = [min(a + m, b + n) for a, m, b, n in zip(self.offsets, self.sizes, offsets, sizes, strict=True)]
         return starts, tuple(max(end - start, 0) for start, end in zip(starts, ends, strict=True))
 
 
-def check_cover(path: Path, name: str, pieces: list[Piece], shape: tuple[int, ...]) -> None:
-    """Refuse pieces that do not hold every value of the tensor exactly once."""
-    inside = all(piece.overlap((0,) * len(shape), shape)[1] == piece.sizes for piece in pieces)
-    apart = not any(all(a.overlap(b.offsets, b.sizes)[1]) for a, b in itertools.combinations(pieces, 2))
-    if not (inside and apart and sum(math.prod(piece.sizes) for piece in pieces) == math.prod(shape)):
+def region(offsets: Shape, sizes: Shape) -> tuple[slice, ...]:
+    return tuple(slice(offset, offset + size) for offset, size in zip(offsets, sizes, strict=True))
+
+
+def rank_box(shape: Shape, axis: int | None, rank: int, ranks: int) -> tuple[Shape, Shape]:
+    """The offsets and sizes of one rank's equal slice along ``axis``; with None, of the whole."""
+    sizes = tuple(size // ranks if index == axis else size for index, size in enumerate(shape))
+    return tuple(rank * size if index == axis else 0 for index, size in enumerate(sizes)), sizes
+
+
+def local_part(tensor: Any) -> tuple[Tensor, Shape]:
+    """The values that this rank holds of a tensor or DTensor, and where they start in the whole."""
+    if not hasattr(tensor, "__create_chunk_list__"):
+        return tensor.detach(), (0,) * tensor.dim()
+    with torch.no_grad():
+        return tensor.to_local().detach(), tuple(tensor.__create_chunk_list__()[0].offsets)
+
+
+def check_cover(path: Path, name: str, pieces: list[Piece], shape: Shape) -> None:
+    """Refuse pieces that do not hold every value of the tensor exactly once, in one type."""
+    if not (
+        pieces
+        and all(len(piece.offsets) == len(piece.sizes) == len(shape) for piece in pieces)
+        and all(piece.overlap((0,) * len(shape), shape)[1] == piece.sizes for piece in pieces)
+        and not any(all(a.overlap(b.offsets, b.sizes)[1]) for a, b in itertools.combinations(pieces, 2))
+        and sum(math.prod(piece.sizes) for piece in pieces) == math.prod(shape)
+        and len({piece.dtype for piece in pieces}) == 1
+    ):
         raise Damaged(f"The shards in {path} do not add up to {name}, of shape {shape}; restore them from a copy.")
 
 
-def fill(target: Tensor, offsets: tuple[int, ...], pieces: list[Piece]) -> Tensor:
+def fill(target: Tensor, offsets: Shape, pieces: list[Piece]) -> Tensor:
     """Copy into ``target``, the box of the whole that starts at ``offsets``, what the pieces hold of it."""
     for piece in pieces:
         starts, sizes = piece.overlap(offsets, tuple(target.shape))
@@ -46,3 +77,9 @@ def fill(target: Tensor, offsets: tuple[int, ...], pieces: list[Piece]) -> Tenso
             )
             target[here].copy_(piece.read()[there])
     return target
+
+
+def same_bits(a: Tensor, b: Tensor) -> bool:
+    """Equality under which NaN equals itself."""
+    bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[a.element_size()]
+    return a.dtype == b.dtype and torch.equal(a.view(bits), b.view(bits))

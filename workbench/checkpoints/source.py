@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from workbench import store
+from workbench.checkpoints.pieces import Piece, Shape, fill, local_part, region
 from workbench.errors import Damaged, InvalidValue, WorkbenchError
-from workbench.models import ModelConfig, TensorSpec, fit_tensor, tensor_specs
+from workbench.models import ModelConfig, TensorSpec, fit_tensor, initial_tensor, tensor_specs
 
 
 @dataclass(frozen=True)
@@ -28,22 +31,14 @@ class CheckpointInfo:
     megatron: dict[str, Any] = field(default_factory=dict)  # The args of the Megatron checkpoint that it came from.
 
 
-@dataclass(frozen=True)
-class Shard:
-    """One file of weights, and the stored tensors of which it holds all or a part."""
-
-    file: Path
-    names: tuple[str, ...]
-
-
-class Source(ABC):
+class Source:
     """An open checkpoint. Its tensors may be views of its files: copy them before changing them."""
 
     format: str
     path: Path
     info: CheckpointInfo
-    dtypes: dict[str, torch.dtype]  # Of every tensor that can be read, an optimiser's included.
-    shards: list[Shard]
+    pieces: dict[str, list[Piece]]  # Of every tensor that can be read, an optimiser's included.
+    files: dict[Path, dict[str, int]]  # How many values of each tensor a file holds, copies included.
     tokenizer: Path | None = None
     unexpected: tuple[str, ...] = ()  # Stored tensors for which the model has no place.
     fresh: tuple[str, ...] = ()  # The model's tensors that are not stored, and get initial values.
@@ -57,39 +52,105 @@ class Source(ABC):
     def specs(self) -> Mapping[str, TensorSpec]:
         return tensor_specs(self.config)
 
-    @abstractmethod
-    def _read(self, name: str) -> Tensor: ...
+    @property
+    def dtypes(self) -> dict[str, torch.dtype]:
+        return {name: self.dtype(name) for name in self.pieces}
+
+    @property
+    def shards(self) -> list[Any]:
+        return [SimpleNamespace(file=file) for file in self.files]
+
+    def dtype(self, name: str | None = None) -> torch.dtype:
+        """The stored type of a tensor; by default, of the word table."""
+        return self._pieces_of(name or next(iter(self.specs)))[0].dtype
+
+    def shape(self, name: str, config: ModelConfig | None = None) -> Shape:
+        """The shape of a whole tensor: as stored, or as a model of ``config`` and its optimiser need it."""
+        ends = ([a + n for a, n in zip(piece.offsets, piece.sizes, strict=True)] for piece in self._pieces_of(name))
+        stored = tuple(max(axis) for axis in zip(*ends, strict=True))
+        spec = self.specs.get(weight_name(name))
+        if config is None or spec is None or spec.shape != stored:
+            return stored
+        return tensor_specs(config).get(weight_name(name), spec).shape
+
+    def _pieces_of(self, name: str) -> list[Piece]:
+        if name not in self.pieces:
+            raise InvalidValue(f"{self.path} holds no tensor {name!r}; check that the model is the checkpoint's.")
+        return self.pieces[name]
 
     def tensor(self, name: str, config: ModelConfig | None = None) -> Tensor:
         """One whole tensor; with ``config``, fitted to that model's vocabulary padding and position table."""
-        if name not in self.dtypes:
-            raise InvalidValue(f"{self.path} holds no tensor {name!r}; check that the model is the checkpoint's.")
-        tensor = self._read(name)
-        return tensor if config is None else fit_tensor(name, tensor, self.config, config)
+        pieces, shape = self._pieces_of(name), self.shape(name)
+        if len(pieces) == 1:
+            tensor = pieces[0].read()
+        else:
+            tensor = fill(torch.empty(shape, dtype=pieces[0].dtype), (0,) * len(shape), pieces)
+        if config is None or self.shape(name, config) == shape:
+            return tensor
+        return fit_tensor(weight_name(name), tensor, self.config, config)
+
+    def read_into(self, name: str, target: Tensor, offsets: Shape, config: ModelConfig) -> Tensor:
+        """Fill ``target`` with the box of ``tensor(name, config)`` that starts at ``offsets``, reading no more."""
+        pieces, stored, wanted = self._pieces_of(name), self.shape(name), self.shape(name, config)
+        if stored == wanted:
+            return fill(target, offsets, pieces)
+        if not self.specs[weight_name(name)].vocabulary or stored[1:] != wanted[1:]:
+            return target.copy_(self.tensor(name, config)[region(offsets, tuple(target.shape))])
+        if len(padding := target[max(stored[0] - offsets[0], 0) :]):
+            padding.copy_(fill(torch.empty_like(padding[:1]), (stored[0] - 1, *offsets[1:]), pieces))
+        return fill(target, offsets, pieces)
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, self.tensor(name)) for name in self.specs)
 
     def load_into(self, weights: Mapping[str, Tensor], config: ModelConfig | None = None) -> None:
-        """Fill the weights of a model of ``config``. Each rank reads by itself, one whole tensor at a time."""
+        """Fill the weights of a model of ``config``. Each rank reads its own parts, and needs no other rank."""
+        config = config or self.config
+        if problems := self.disagreements():
+            warnings.warn(f"{listed(problems, 3)}. The first copy is used.", stacklevel=2)
         for name, weight in weights.items():
-            local, offsets = local_part(weight)
-            local.copy_(self.tensor(name, config or self.config)[region(offsets, tuple(local.shape))])
+            if tuple(weight.shape) != (shape := self.shape(name, config)):
+                raise InvalidValue(f"{name} has shape {tuple(weight.shape)}, not {shape}; pass the model's config.")
+            self.read_into(name, *local_part(weight), config)
+
+    def disagreements(self) -> list[str]:
+        """Where copies of one tensor, which should be equal, are not."""
+        return []
+
+    def fingerprint(self) -> str:
+        """Identifies the content. It reads every file of weights."""
+        described = {**vars(self.info), "config": self.config.to_dict()}
+        return store.fingerprint(described, [store.fingerprint_file(file) for file in self.files])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.path,)  # A worker opens the files again.
 
     def __repr__(self) -> str:
-        return f"Source(format={self.format!r}, step={self.info.step}, config={self.config})"
+        fresh = f", fresh=[{listed(self.fresh, 4)}]" if self.fresh else ""
+        return f"Source(format={self.format!r}, step={self.info.step}, config={self.config}{fresh})"
 
 
-def region(offsets: tuple[int, ...], sizes: tuple[int, ...]) -> tuple[slice, ...]:
-    return tuple(slice(offset, offset + size) for offset, size in zip(offsets, sizes, strict=True))
+def moment_name(moment: str, name: str) -> str:
+    """The stored name of an optimiser's tensor, such as ``"exp_avg"``, for the weight ``name``."""
+    return f"{moment}/{name}"
 
 
-def local_part(tensor: Any) -> tuple[Tensor, tuple[int, ...]]:
-    """The values that this rank holds of a tensor or DTensor, and where they start in the whole."""
-    if not hasattr(tensor, "__create_chunk_list__"):
-        return tensor.detach(), (0,) * tensor.dim()
-    with torch.no_grad():
-        return tensor.to_local().detach(), tuple(tensor.__create_chunk_list__()[0].offsets)
+def weight_name(stored: str) -> str:
+    """The weight to which a stored tensor belongs."""
+    return stored.rpartition("/")[2]
+
+
+def fresh_piece(config: ModelConfig, name: str, dtype: torch.dtype, seed: int = 0) -> Piece:
+    shape = tensor_specs(config)[name].shape
+    return Piece((0,) * len(shape), shape, dtype, lambda: initial_tensor(config, name, seed).to(dtype))
+
+
+def stage_of(name: str, config: ModelConfig, stages: int) -> int:
+    """The pipeline stage that owns a weight."""
+    part, _, rest = name.partition(".")
+    if part == "layers":
+        return int(rest.partition(".")[0]) * stages // config.layers
+    return 0 if part == "embedding" else stages - 1
 
 
 @contextmanager
@@ -106,7 +167,7 @@ def reading(path: Path) -> Iterator[None]:
         raise Damaged(f"{path} is truncated or damaged ({reason}); restore it from a copy.") from error
 
 
-def check_shape(path: Path, name: str, found: tuple[int, ...], expected: tuple[int, ...]) -> None:
+def check_shape(path: Path, name: str, found: Shape, expected: Shape) -> None:
     if tuple(found) != tuple(expected):
         raise Damaged(
             f"{name} in {path} has shape {tuple(found)}, but the checkpoint's settings need {tuple(expected)}; "

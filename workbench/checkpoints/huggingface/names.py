@@ -191,6 +191,7 @@ def write_config(config: ModelConfig) -> dict[str, Any]:
         **config.to_dict(),
         "ffn_hidden": config.ffn_width,
         "vocab_size": config.vocab_rows,
+        "token_types": config.token_types or 1,  # Their classes always have the table.
         "max_positions": (config.max_positions or 0) + config.position_offset,
         "attention_dropout": config.dropout if config.attention_dropout is None else config.attention_dropout,
         "activation": next(theirs for theirs, name in _ACTIVATIONS.items() if name == config.activation),

@@ -13,11 +13,12 @@ from torch import Tensor
 from workbench.checkpoints.files import TOKENIZER_FILES, map_safetensors, read_settings, tokenizer_folder
 from workbench.checkpoints.huggingface import names
 from workbench.checkpoints.pickles import load_torch_file
-from workbench.checkpoints.source import CheckpointInfo, Shard, Source, check_depth, check_shape, listed, reading
+from workbench.checkpoints.pieces import Piece, same_bits
+from workbench.checkpoints.source import CheckpointInfo, Source, check_depth, check_shape, fresh_piece, listed, reading
 from workbench.errors import Damaged, InvalidValue, NotFound, check_int
-from workbench.launch import progress
-from workbench.models import ModelConfig, initial_tensor
+from workbench.models import ModelConfig
 from workbench.models.wrapped import WrappedMaskedLM
+from workbench.store.hub import model_file, not_found
 
 COUNTERS = "workbench_counters"  # The key of config.json under which step and sample counts travel.
 
@@ -34,31 +35,19 @@ _TIED = {
 
 
 def download(name: str) -> Path:
-    """A hub model's settings, tokenizer and one set of weights."""
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import tqdm
-
-    class Bar(tqdm):
-        """Follows the workbench's rule for progress bars."""
-
-        def __init__(self, *args: Any, **settings: Any) -> None:
-            super().__init__(*args, **{**settings, "leave": False, "disable": not shows_progress})
-
-    with progress(None, name) as ours:
-        shows_progress = not ours.disable
-    try:
-        for weights in _WEIGHTS:
-            stem, suffix = weights.split(".")
-            patterns = ["config.json", *TOKENIZER_FILES, weights, f"{weights}.index.json", f"{stem}-*-of-*.{suffix}"]
-            folder = Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=Bar))
-            if any(folder.glob(f"{weights}*")):
-                break
-    except Exception as error:  # The hub's client raises its own errors, and those of its HTTP library.
-        raise NotFound(
-            f"{name!r} is neither a folder nor a model that the Hugging Face hub can supply ({type(error).__name__}); "
-            "check the path or the name, and the connection."
-        ) from error
-    return folder
+    """The cached folder of a hub model, with its settings, its tokenizer and one set of weights."""
+    if (settings := model_file(name, "config.json")) is None:
+        raise not_found("source", name, "a checkpoint that you have")
+    for weights in _WEIGHTS:
+        if model_file(name, weights):
+            break
+        if model_file(name, f"{weights}.index.json"):
+            for file in _weight_files(settings.parent):
+                model_file(name, file.name)
+            break
+    for tokenizer_file in ["tokenizer_config.json"] if model_file(name, "tokenizer.json") else TOKENIZER_FILES:
+        model_file(name, tokenizer_file)
+    return settings.parent
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -86,8 +75,9 @@ def _info(config: ModelConfig, settings: dict[str, Any]) -> CheckpointInfo:
 class HuggingFaceSource(Source):
     format = "huggingface"
 
-    def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
-        self.path, self.tokenizer, self.shards = folder, tokenizer_folder(folder), []
+    def __init__(self, folder: Path) -> None:
+        self.path, self.tokenizer, self.files = folder, tokenizer_folder(folder), {}
+        settings = read_settings(folder / "config.json")
         model_type = settings["model_type"]
         body, stored, files = names.BODIES[model_type], {}, {}
         for file in _weight_files(folder):
@@ -96,33 +86,34 @@ class HuggingFaceSource(Source):
                 key = key if key.startswith((f"{body}.", "cls.", "lm_head.")) else f"{body}.{key}"
                 stored[key], files[key] = tensor, file
         binary_head = "cls.seq_relationship.weight" in stored and f"{body}.pooler.dense.weight" in stored
+        types = f"{body}.embeddings.token_type_embeddings.weight"
         with reading(folder / "config.json"):
+            if settings.get("type_vocab_size") == 1 and types in stored and not stored[types].any():
+                settings["type_vocab_size"] = 0  # One row of zeros is how a model without token types is written.
+                del stored[types]
             self.info = _info(names.read_config(settings, binary_head), settings)
-        check_depth(folder, self.config, len(stored))
-        self._tensors: dict[str, Tensor] = {}
-        held: dict[Path, list[str]] = {}
-        for key, entry in names.stored_tensors(self.config, model_type).items():
+            check_depth(folder, self.config, len(stored))
+            entries = names.stored_tensors(self.config, model_type)
+        tensors: dict[str, Tensor] = {}
+        for key, entry in entries.items():
             if key in stored:
                 rows, *rest = self.specs[entry.parts[0]].shape
                 shape, tensor = (rows * len(entry.parts), *rest), stored.pop(key)
                 check_shape(files[key], key, tuple(tensor.shape), shape[::-1] if entry.transposed else shape)
                 parts = (tensor.T if entry.transposed else tensor).chunk(len(entry.parts))
-                self._tensors.update(zip(entry.parts, parts, strict=True))
-                held.setdefault(files[key], []).extend(entry.parts)
-            elif not entry.parts[0].startswith("head."):  # An encoder may be published without its head.
-                raise Damaged(f"{folder} lacks the tensor {key}; restore its weights from a copy.")
+                tensors.update(zip(entry.parts, parts, strict=True))
+                self.files.setdefault(files[key], {}).update(dict.fromkeys(entry.parts, parts[0].numel()))
         for key in [key for key in stored if key in _TIED and _TIED[key] in self.specs]:
             check_shape(files[key], key, tuple(stored[key].shape), self.specs[_TIED[key]].shape)
-            if torch.equal(self._tensors.setdefault(_TIED[key], stored[key]), stored[key]):
+            if same_bits(tensors.setdefault(_TIED[key], stored[key]), stored[key]):
                 del stored[key]
-        self.shards = [Shard(file, tuple(parts)) for file, parts in held.items()]
-        self.fresh = tuple(name for name in self.specs if name not in self._tensors)
+        self.fresh = tuple(name for name in self.specs if name not in tensors)
+        for key, entry in entries.items():  # An encoder may be published without its head, but with no other gap.
+            if entry.parts[0] in self.fresh and not entry.parts[0].startswith("head."):
+                raise Damaged(f"{folder} lacks the tensor {key}; restore its weights from a copy.")
         self.unexpected = tuple(key for key in stored if not _UNUSED.search(key))
-        words = self._tensors["embedding.words.weight"]
-        self.dtypes = {name: self._tensors.get(name, words).dtype for name in self.specs}
-
-    def _read(self, name: str) -> Tensor:
-        return initial_tensor(self.config, name).to(self.dtypes[name]) if name in self.fresh else self._tensors[name]
+        self.pieces = {name: [Piece.of(tensor)] for name, tensor in tensors.items()}
+        self.pieces |= {name: [fresh_piece(self.config, name, self.dtype())] for name in self.fresh}
 
 
 class WrappedSource(Source):
@@ -130,22 +121,21 @@ class WrappedSource(Source):
 
     format = "huggingface"
 
-    def __init__(self, folder: Path, settings: dict[str, Any], obstacle: str) -> None:
+    def __init__(self, folder: Path) -> None:
         from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoModelForMaskedLM
 
         self.path, self.tokenizer = folder, tokenizer_folder(folder)
+        settings = read_settings(folder / "config.json")
         try:
             theirs = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         except Exception:  # An unknown model type, or settings that its class rejects.
             theirs = None
         if theirs is None or type(theirs) not in MODEL_FOR_MASKED_LM_MAPPING or getattr(theirs, "is_decoder", False):
             raise InvalidValue(
-                f"{folder} holds a model with {obstacle}, which the workbench cannot read; use "
+                f"{folder} holds a model with {names.obstacle(settings)}, which the workbench cannot read; use "
                 f"{listed([*names.BODIES])} with their usual settings, or a masked LM that transformers has built in."
             )
-        files = _weight_files(folder)
-        for file in files:
-            _read_weights(file)
+        files = {file: set(_read_weights(file)) for file in _weight_files(folder)}
         with reading(folder), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             model, report = AutoModelForMaskedLM.from_pretrained(folder, config=theirs, output_loading_info=True)
@@ -162,17 +152,16 @@ class WrappedSource(Source):
                 huggingface=json.dumps({key: settings[key] for key in sorted(settings.keys() - {COUNTERS})}),
             )
             self.info = _info(config, settings)
-        self._tensors = WrappedMaskedLM(config, model).weights()
-        self.dtypes = {name: tensor.dtype for name, tensor in self._tensors.items()}
-        self.shards = [Shard(file, tuple(self._tensors)) for file in files]
-        self.fresh = tuple(name for name in self._tensors if name.removeprefix("model.") in report["missing_keys"])
+        weights = WrappedMaskedLM(config, model).weights()
+        self.pieces = {name: [Piece.of(tensor)] for name, tensor in weights.items()}
+        self.files = {
+            file: {name: tensor.numel() for name, tensor in weights.items() if name.removeprefix("model.") in keys}
+            for file, keys in files.items()
+        }
+        self.fresh = tuple(name for name in weights if name.removeprefix("model.") in report["missing_keys"])
         self.unexpected = tuple(key for key in sorted(report["unexpected_keys"]) if not _UNUSED.search(key))
-
-    def _read(self, name: str) -> Tensor:
-        return self._tensors[name].detach()
 
 
 def open_huggingface(folder: Path) -> Source:
-    settings = read_settings(folder / "config.json")
-    obstacle = names.obstacle(settings)
-    return HuggingFaceSource(folder, settings) if obstacle is None else WrappedSource(folder, settings, obstacle)
+    ours = names.obstacle(read_settings(folder / "config.json")) is None
+    return HuggingFaceSource(folder) if ours else WrappedSource(folder)

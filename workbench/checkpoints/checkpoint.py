@@ -1,0 +1,121 @@
+"""Looking into a checkpoint of any format, without loading its weights."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from workbench.checkpoints.comparison import Verification, compare_tensor
+from workbench.checkpoints.formats import open_checkpoint
+from workbench.checkpoints.source import Source
+from workbench.store import StrPath
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from torch import Tensor
+
+
+class SavedLayout(NamedTuple):
+    """The parallel sizes of the job that wrote a checkpoint."""
+
+    tp: int = 1
+    pp: int = 1
+    dp: int = 1
+
+
+def _part(name: str) -> str:
+    """The embedding, one layer or the head, with its tower in front."""
+    found = re.match(r"((?:query|context|shared)\.)?(?:.*?\.)??(?:layers?|h)\.(\d+)\.", name)
+    if found:
+        return f"{found[1] or ''}layer {found[2]}".replace(".", " ")
+    tower = re.match(r"(query|context|shared)\.", name)
+    return (f"{tower[1]} " if tower else "") + (
+        "embedding" if re.search("embedding|words|log_weights", name) else "head"
+    )
+
+
+class Checkpoint:
+    """A checkpoint of any format, a run's last checkpoint, or a hub model. It can be passed wherever its path can."""
+
+    def __init__(self, source: StrPath | Source) -> None:
+        self._source = opened = open_checkpoint(source)
+        self.path, self.format, self.config = opened.path, opened.format, opened.config
+        self.layout = SavedLayout(*(opened.info.layout.get(name, 1) for name in SavedLayout._fields))
+        self.iteration = opened.info.step
+        self.counters = dict(opened.info.counters)
+        self.args = dict(opened.info.megatron)  # Megatron's arguments, if it came from there.
+        self.dtype = opened.dtype()
+        self.num_parameters = sum(math.prod(spec.shape) for spec in opened.specs.values())
+        self.resumable = opened.info.state is not None  # Otherwise training can only start anew from its weights.
+        self.verification: Verification | None = None  # Set by convert(verify=True).
+
+    @property
+    def tensors(self) -> pd.DataFrame:
+        """A row for each weight, unsplit. ``split_axis`` is the axis that tensor parallelism cuts."""
+        import pandas as pd
+
+        source = self._source
+        rows = [
+            (name, spec.shape, str(source.dtype(name)).removeprefix("torch."), spec.split, math.prod(spec.shape))
+            for name, spec in source.specs.items()
+        ]
+        table = pd.DataFrame(rows, columns=["name", "shape", "dtype", "split_axis", "parameters"])
+        return table.astype({"split_axis": "Int64"})
+
+    @property
+    def shards(self) -> pd.DataFrame:
+        """The share of each part of the model (columns) that each file (rows) holds. Copies count in every file."""
+        import pandas as pd
+
+        totals: dict[str, int] = {}
+        for name, spec in self._source.specs.items():
+            totals[_part(name)] = totals.get(_part(name), 0) + math.prod(spec.shape)
+        shares = {}
+        for file, held in self._source.files.items():
+            row = shares[file.parent.name if file.suffix == ".pt" else file.name] = dict.fromkeys(totals, 0.0)
+            for name in held.keys() & self._source.specs.keys():
+                row[_part(name)] += held[name]
+        return (pd.DataFrame.from_dict(shares, orient="index") / pd.Series(totals)).rename_axis("file")
+
+    def tensor(self, name: str) -> Tensor:
+        """A copy of one whole tensor."""
+        return self._source.tensor(name).clone()
+
+    def problems(self) -> list[str]:
+        """Copies that differ between ranks, tensors without a place in the model, and places without a tensor."""
+        source = self._source
+        return [
+            *source.disagreements(),
+            *(f"{name} has no place in the model" for name in source.unexpected),
+            *(f"{name} is not stored" for name in source.fresh),
+        ]
+
+    def diff(self, other: StrPath | Source) -> pd.DataFrame:
+        """A row for each weight of either: its ``status`` and ``max_difference``. Vocabulary padding is left out."""
+        import pandas as pd
+
+        here, there = self._source, other._source if isinstance(other, Checkpoint) else open_checkpoint(other)
+        rows = [(name, *compare_tensor(here, there, name)) for name in {**here.specs, **there.specs}]
+        return pd.DataFrame(rows, columns=["name", "status", "max_difference"])
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw which file holds what."""
+        from workbench.views.checkpoint import plot_shards
+
+        return plot_shards(self, ax)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return (
+            f"Checkpoint(format={self.format!r}, kind={self.config.kind!r}, parameters={self.num_parameters:_}, "
+            f"tp={self.layout.tp}, pp={self.layout.pp}, iteration={self.iteration}, "
+            f"{'resumable' if self.resumable else 'weights only'})"
+        )
+
+    def _repr_html_(self) -> str:
+        from workbench.views.checkpoint import summary_html
+
+        return summary_html(self)

@@ -1,0 +1,92 @@
+"""Writing folders that transformers' ``from_pretrained`` loads."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workbench import store
+from workbench.checkpoints.files import read_settings, write_safetensors
+from workbench.checkpoints.huggingface import names
+from workbench.checkpoints.huggingface.read import COUNTERS
+from workbench.checkpoints.pieces import Piece
+from workbench.checkpoints.source import Source
+from workbench.checkpoints.vocabulary import read_vocabulary
+from workbench.checkpoints.writer import Target, Writer
+from workbench.errors import InvalidValue
+from workbench.models import ModelConfig
+
+
+class HuggingFaceWriter(Writer):
+    def __init__(self, source: Source, config: ModelConfig, target: Target) -> None:
+        if (target.tp, target.pp) != (1, 1):
+            raise InvalidValue(f"A Hugging Face folder has no layout, so no tp={target.tp}, pp={target.pp}; omit them.")
+        config = config.padded(1)
+        self._settings = json.loads(config.huggingface) if config.huggingface else names.write_config(config)
+        head = config.head_activation or config.activation
+        theirs = "gelu" if config.position_offset else config.activation
+        differs = config.kind == "bert" and head != theirs
+        if differs and "relu" in (head, theirs):
+            raise InvalidValue(f"transformers has no class for this head_activation={head!r}; use format='workbench'.")
+        super().__init__(source, config.replace(head_activation=theirs) if differs else config, target)
+        if differs:
+            self.notes.append(
+                f"transformers will run the LM head with activation {theirs!r}, where this model has {head!r}. "
+                "Hidden states are unchanged; the two forms of GELU differ by up to 0.0005, which shifts the logits."
+            )
+
+    def shards(self) -> dict[str, Callable[[Path], None]]:
+        return {"model.safetensors": self._write}
+
+    def _write(self, file: Path) -> None:
+        if self.config.huggingface is not None:
+            entries = {name.removeprefix("model."): names.Stored((name,), False) for name in self.specs}
+        else:
+            entries = names.stored_tensors(self.config, self._settings["model_type"])
+        pieces = {key: self._piece(entry) for key, entry in entries.items()}
+        if self.config.kind == "bert" and not self.config.token_types and self.config.huggingface is None:
+            zeros = torch.zeros(1, self.config.hidden, dtype=self.dtype("embedding.words.weight"))
+            body = names.BODIES[self._settings["model_type"]]
+            pieces[f"{body}.embeddings.token_type_embeddings.weight"] = Piece.of(zeros)
+        write_safetensors(file, pieces, {})
+
+    def _piece(self, entry: names.Stored) -> Piece:
+        part = self.specs[entry.parts[0]].shape
+        if len(entry.parts) == 1 and not entry.transposed:
+            return self.piece(entry.parts[0], (0,) * len(part), part)
+        shape = (part[0] * len(entry.parts), *part[1:])
+        shape = shape[::-1] if entry.transposed else shape
+        return Piece((0,) * len(shape), shape, self.dtype(entry.parts[0]), partial(self._join, entry, shape))
+
+    def _join(self, entry: names.Stored, shape: tuple[int, ...]) -> Tensor:
+        tensor = torch.empty(shape, dtype=self.dtype(entry.parts[0]))
+        parts = (tensor.T if entry.transposed else tensor).chunk(len(entry.parts))
+        for name, part in zip(entry.parts, parts, strict=True):
+            self.source.read_into(name, part, (0,) * len(shape), self.config)
+        return tensor
+
+    def finish(self, folder: Path) -> dict[str, Any]:
+        settings = {**self._settings, "dtype": str(self.dtype(next(iter(self.specs)))).removeprefix("torch.")}
+        settings.pop("torch_dtype", None)
+        if self.config.kind == "gpt":
+            settings["bos_token_id"] = settings["eos_token_id"] = _end_token(folder)
+        if self.source.info.step or self.source.info.counters:
+            settings[COUNTERS] = {"step": self.source.info.step, **self.source.info.counters}
+        store.write_json(folder / "config.json", settings)
+        return {}
+
+
+def _end_token(folder: Path) -> int | None:
+    """Its id in the tokenizer that lies in ``folder``, so that generation stops where the model learnt to."""
+    file = next((folder / name for name in ("tokenizer.json", "vocab.json") if (folder / name).exists()), None)
+    if file is None:
+        return None
+    described = folder / "tokenizer_config.json"
+    token = (read_settings(described).get("eos_token") if described.exists() else None) or "<|endoftext|>"
+    return read_vocabulary(file).get(token.get("content", "") if isinstance(token, dict) else token)

@@ -1,0 +1,1 @@
+"""Megatron-LM's checkpoints, read and written without Megatron."""

@@ -1,0 +1,221 @@
+"""Between Megatron's ``args`` and a ``ModelConfig``."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from workbench.checkpoints.source import CheckpointInfo
+from workbench.checkpoints.writer import Target
+from workbench.errors import InvalidValue
+from workbench.models import ModelConfig
+
+COUNTERS = ("consumed_train_samples", "consumed_valid_samples")
+
+# Arguments that change the architecture, and the one value of each that our transformer follows.
+_REQUIRED = {
+    "apply_residual_connection_post_layernorm": False,
+    "apply_layernorm_1p": False,
+    "swiglu": False,
+    "squared_relu": False,
+    "normalization": "LayerNorm",
+    "position_embedding_type": "learned_absolute",
+    "use_rotary_position_embeddings": False,
+    "add_position_embedding": True,
+    "group_query_attention": False,
+    "multi_latent_attention": False,
+    "qk_layernorm": False,
+    "window_size": None,
+    "untie_embeddings_and_output_weights": False,
+    "add_bias_linear": True,
+    "num_experts": None,
+    "decoder_num_layers": None,
+    "standalone_embedding_stage": False,
+    "retro_attention_gate": 1,
+}
+
+
+def plain_arguments(namespace: object) -> dict[str, Any]:
+    """The arguments that are JSON values. Enums and the tensor type are left out; Megatron derives them at start."""
+
+    def is_plain(value: object) -> bool:
+        if isinstance(value, list | tuple):
+            return all(map(is_plain, value))
+        return value is None or isinstance(value, bool | int | float | str)
+
+    return {name: value for name, value in vars(namespace).items() if is_plain(value)}
+
+
+def check_readable(path: Path, args: dict[str, Any]) -> None:
+    for name, value in _REQUIRED.items():
+        if args.get(name) not in (None, value):
+            raise InvalidValue(
+                f"{path} was trained with {name}={args[name]!r}, an architecture that the workbench does not have; "
+                f"it reads Megatron's models with {name}={value!r}."
+            )
+
+
+def _activations(args: dict[str, Any]) -> tuple[str, str]:
+    """Of the layers, and of BERT's head."""
+    head = "gelu_tanh" if args.get("openai_gelu") else "gelu"
+    return "gelu_tanh" if args.get("bias_gelu_fusion") else head, head
+
+
+def read_config(args: dict[str, Any], shapes: dict[str, tuple[int, ...]]) -> ModelConfig:
+    """Sizes come from ``args``. Which parts exist is read from the tensors, since every model stores every argument."""
+
+    def rows(ending: str) -> int:
+        return next((shape[0] for key, shape in shapes.items() if key.endswith(ending)), 0)
+
+    hidden, heads = args["hidden_size"], args["num_attention_heads"]
+    activation, head_activation = _activations(args)
+    dropout, attention_dropout = args.get("hidden_dropout", 0.1), args.get("attention_dropout", 0.1)
+    settings = {
+        "layers": args["num_layers"],
+        "hidden": hidden,
+        "heads": heads,
+        "head_size": None if args.get("kv_channels") == hidden / heads else args.get("kv_channels"),
+        "ffn_hidden": None if args.get("ffn_hidden_size") == 4 * hidden else args.get("ffn_hidden_size"),
+        "vocab_size": args.get("true_vocab_size"),
+        "padded_vocab_size": args["padded_vocab_size"],
+        "max_positions": args["max_position_embeddings"],
+        "positions": "learned",
+        "token_types": rows("tokentype_embeddings.weight"),
+        "norm_eps": args.get("norm_epsilon", args.get("layernorm_epsilon", 1e-5)),
+        "activation": activation,
+        "dropout": dropout,
+        "attention_dropout": None if attention_dropout == dropout else attention_dropout,
+        "init_std": args.get("init_method_std", 0.02),
+    }
+    if any(key.startswith(("query_model.", "context_model.", "shared_model.")) for key in shapes):
+        return ModelConfig(
+            kind="biencoder",
+            shared_towers=any(key.startswith("shared_model.") for key in shapes),
+            pooling="pooler" if rows("pooler.dense.weight") else "first",
+            projection=rows("projection_enc.weight"),
+            **settings,
+        )
+    if any(key.startswith("lm_head.") for key in shapes):
+        head = None if head_activation == activation else head_activation
+        return ModelConfig(kind="bert", binary_head=bool(rows("binary_head.weight")), head_activation=head, **settings)
+    if crossing := _numbers(r"encoder\.layers\.(\d+)\.inter_attention\.", shapes):
+        return ModelConfig(
+            kind="retro",
+            retro_layers=tuple(number + 1 for number in crossing),
+            encoder_layers=len(_numbers(r"retriever\.layers\.(\d+)\.", shapes)),
+            encoder_norm=False,
+            num_neighbors=args.get("retro_num_neighbors", 2),
+            neighbor_chunks=args.get("retro_num_retrieved_chunks", 2),
+            chunk_length=args.get("retro_gpt_chunk_length"),
+            **settings,
+        )
+    return ModelConfig(kind="gpt", **settings)
+
+
+def _numbers(pattern: str, keys: Collection[str]) -> set[int]:
+    return {int(found[1]) for key in keys if (found := re.search(pattern, key))}
+
+
+def check_writable(config: ModelConfig, target: Target) -> None:
+    retro, biencoder = config.kind == "retro", config.kind == "biencoder"
+    usual_layers = tuple(range(6 if config.layers <= 15 else 9, config.layers + 1, 3))
+    head = (config.head_activation or config.activation) if config.kind == "bert" else "gelu"
+    token_types = (2,) if config.binary_head or biencoder else (0, 2) if config.kind == "bert" else (0,)
+    for refused, what in (
+        (config.huggingface is not None, "an architecture that only transformers runs"),
+        (config.norm != "pre", "norm='post', as in the original BERT and RoBERTa (its own BERT is pre-norm)"),
+        (config.positions != "learned", f"positions={config.positions!r}"),
+        (config.position_offset, f"position_offset={config.position_offset}"),
+        (config.activation == "relu", "activation='relu'"),
+        (head not in ("gelu", config.activation), f"head_activation={head!r} with activation={config.activation!r}"),
+        (biencoder and config.tower != "transformer", f"tower={config.tower!r}"),
+        (biencoder and config.pooling == "mean", "pooling='mean'"),
+        (biencoder and config.normalize, "normalize=True"),
+        (config.token_types not in token_types, f"token_types={config.token_types} in this {config.kind!r} model"),
+        (retro and config.cross_attention != "paper", f"cross_attention={config.cross_attention!r}"),
+        (retro and config.encoder_norm, "encoder_norm=True"),
+        (retro and config.cross_layers != usual_layers, f"retro_layers={config.cross_layers}, only {usual_layers}"),
+        (target.core and config.kind != "gpt", f"a {config.kind!r} model under Megatron Core's names"),
+    ):
+        if refused:
+            raise InvalidValue(f"Megatron's format cannot express {what}; convert to another format.")
+    config.check_split(target.tp, target.pp)
+    if (retro or biencoder) and target.pp > 1:
+        raise InvalidValue(f"Megatron runs a {config.kind!r} model on one stage only, not pp={target.pp}; use pp=1.")
+    if biencoder and target.tp > 1:
+        raise InvalidValue(f"Megatron runs a bi-encoder on one tensor rank only, not tp={target.tp}; use tp=1.")
+
+
+def vocabulary_multiple(info: CheckpointInfo) -> int:
+    return info.megatron.get("make_vocab_size_divisible_by") or 128
+
+
+def write_arguments(info: CheckpointInfo, config: ModelConfig, target: Target, dtype: torch.dtype) -> dict[str, Any]:
+    """The source's arguments, with those that describe the model and the layout brought up to date."""
+    args = {
+        "make_vocab_size_divisible_by": vocabulary_multiple(info),
+        "tokenizer_type": "GPT2BPETokenizer" if config.causal else "BertWordPieceLowerCase",
+        "seq_length": config.max_positions,
+        "openai_gelu": False,
+        "bias_gelu_fusion": False,
+        **info.megatron,
+    }
+    args.pop("model_parallel_size", None)
+    head = (config.head_activation or config.activation) if config.kind == "bert" else None
+    if _activations(args)[0] != config.activation or head not in (None, _activations(args)[1]):
+        args["openai_gelu"] = head == "gelu_tanh"
+        args["bias_gelu_fusion"] = config.activation == "gelu_tanh" and not args["openai_gelu"]
+    if not target.core and ("norm_epsilon" not in args or args.get("use_legacy_models") is False):
+        args["layernorm_epsilon"] = config.norm_eps
+    if target.core or "use_legacy_models" in args:
+        args |= {"use_legacy_models": not target.core, "norm_epsilon": config.norm_eps, "use_dist_ckpt": False}
+    only_if_stored = {
+        "encoder_num_layers": config.layers,
+        "transformer_pipeline_model_parallel_size": target.pp,
+        "sequence_parallel": args.get("sequence_parallel") and target.tp > 1,
+        "ckpt_format": "torch",
+    }
+    args |= {name: value for name, value in only_if_stored.items() if name in args}
+    args |= {
+        "num_layers": config.layers,
+        "hidden_size": config.hidden,
+        "num_attention_heads": config.heads,
+        "kv_channels": config.head_width,
+        "ffn_hidden_size": config.ffn_width,
+        "max_position_embeddings": config.max_positions,
+        "padded_vocab_size": config.vocab_rows,
+        "hidden_dropout": config.dropout,
+        "attention_dropout": config.dropout if config.attention_dropout is None else config.attention_dropout,
+        "init_method_std": config.init_std,
+        "tensor_model_parallel_size": target.tp,
+        "pipeline_model_parallel_size": target.pp,
+        "virtual_pipeline_model_parallel_size": None,
+        "num_layers_per_virtual_pipeline_stage": None,
+        "data_parallel_size": 1,
+        "world_size": target.tp * target.pp,
+        "params_dtype": dtype,
+        "fp16": dtype == torch.float16,
+        "bf16": dtype == torch.bfloat16,
+        **{name: info.counters.get(name, 0) for name in COUNTERS},
+    }
+    if config.vocab_size:
+        args["true_vocab_size"] = config.vocab_size
+    if config.kind == "bert":
+        args["bert_binary_head"] = config.binary_head
+    if config.kind == "biencoder":
+        args["ict_head_size" if config.pooling == "pooler" else "biencoder_projection_dim"] = config.projection
+        args["biencoder_shared_query_context_model"] = config.shared_towers
+    if config.kind == "retro":
+        args |= {
+            "retro_add_retriever": True,
+            "retro_encoder_layers": config.encoder_layers,
+            "retro_num_neighbors": config.num_neighbors,
+            "retro_num_retrieved_chunks": config.neighbor_chunks,
+        }
+        if config.chunk_length:
+            args["retro_gpt_chunk_length"] = config.chunk_length
+    return args

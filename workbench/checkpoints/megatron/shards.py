@@ -1,0 +1,150 @@
+"""The two ways in which Megatron stores tensors: a file for each rank, or Distributed Checkpoint's pieces."""
+
+from __future__ import annotations
+
+import io
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workbench.checkpoints.files import read_settings
+from workbench.checkpoints.megatron import names
+from workbench.checkpoints.megatron.arguments import check_readable, plain_arguments
+from workbench.checkpoints.megatron.folders import rank_name, weights_file
+from workbench.checkpoints.pickles import load_records, load_torch_file
+from workbench.checkpoints.pieces import Piece, Shape
+from workbench.checkpoints.source import reading
+from workbench.errors import Damaged, InvalidValue, check_int
+
+
+@dataclass(frozen=True)
+class Part:
+    """A piece of one of Megatron's tensors. That of a rank's file has no offsets yet: they follow from its rank."""
+
+    file: Path
+    piece: Piece
+    rank: int | None
+
+
+@dataclass
+class Stored:
+    file: Path  # The one whose settings these are.
+    args: dict[str, Any]
+    version: float
+    iteration: int
+    tp: int
+    pp: int
+    has_optimizer: bool
+    parts: dict[str, list[Part]] = field(default_factory=dict)
+
+
+def _settings(file: Path, content: Any) -> Stored:
+    with reading(file):
+        if "args" not in content:
+            raise InvalidValue(f"{file} holds no 'args', so its architecture is unknown; save it with Megatron's args.")
+        args = plain_arguments(content["args"])
+        check_readable(file, args)
+        version = float(content.get("checkpoint_version", 0))
+        if version not in (0, 1, 2, 3):
+            raise InvalidValue(f"{file} has checkpoint_version {version}; the workbench reads 0, 1, 2 and 3.")
+        return Stored(
+            file,
+            args,
+            version,
+            check_int("iteration", content.get("iteration", 0), 0),
+            check_int("tp", args.get("tensor_model_parallel_size") or args.get("model_parallel_size") or 1),
+            check_int("pp", args.get("pipeline_model_parallel_size") or 1),
+            "optimizer" in content or any(file.parent.glob("*optim.pt")),
+        )
+
+
+def _flatten(nested: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+    for key, value in nested.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{key}.")
+        elif isinstance(value, Tensor) and not key.endswith("_extra_state"):
+            yield prefix + key, value
+
+
+def read_rank_files(folder: Path) -> Stored:
+    ranks = sorted(folder.glob("mp_rank_*"))
+    if not ranks:
+        raise Damaged(f"{folder} holds no mp_rank_* folders; restore them from a copy of the checkpoint.")
+    first = weights_file(ranks[0])
+    contents = {first: load_torch_file(first)}
+    stored = _settings(first, contents[first])
+    for number in range(stored.tp * stored.pp):
+        stage, rank = divmod(number, stored.tp)
+        file = weights_file(folder / rank_name(rank, stage, stored.pp))
+        content = contents.pop(file, None) or load_torch_file(file)
+        own = _settings(file, content)
+        for name in ("iteration", "version", "tp", "pp"):
+            if getattr(own, name) != getattr(stored, name):
+                raise Damaged(
+                    f"{file} has {name} {getattr(own, name)}, but {first} has {getattr(stored, name)}; "
+                    "check that the files belong together."
+                )
+        with reading(file):
+            virtual = sum(bool(re.fullmatch(r"model\d+", key)) for key in content)
+            chunks = [content[f"model{index}"] for index in range(virtual)] or [content["model"]]
+            layers = check_int("num_layers", stored.args["num_layers"]) // (stored.pp * len(chunks))
+            for index, chunk in enumerate(chunks):
+                for key, tensor in _flatten(chunk):
+                    key = names.shift_layer(names.usual_spelling(key), (index * stored.pp + stage) * layers)
+                    stored.parts.setdefault(key, []).append(Part(file, Piece.of(tensor), rank))
+    return stored
+
+
+def _read_piece(file: Path, start: int, length: int, sizes: Shape, layer: int | None) -> Tensor:
+    with reading(file), file.open("rb") as stream:
+        stream.seek(start)
+        tensor = load_torch_file(file, io.BytesIO(stream.read(length))).reshape(sizes)
+        return tensor if layer is None else tensor[layer]
+
+
+def read_distributed(folder: Path) -> Stored:
+    """Megatron Core's ``torch_dist`` form, in which a module's layers are stacked on a new first axis."""
+    backend = read_settings(folder / "metadata.json").get("sharded_backend")
+    if backend != "torch_dist":
+        raise InvalidValue(f"{folder} was saved with the {backend!r} backend; save it as 'torch_dist' or 'torch'.")
+    stored = _settings(folder / "common.pt", load_torch_file(folder / "common.pt"))
+    records = load_records(folder / ".metadata")
+    with reading(folder / ".metadata"):
+        places = {
+            (index.state["fqn"], index.state.get("offset")): place.state
+            for index, place in records.state["storage_data"].items()
+        }
+        for place in places.values():
+            with reading(file := folder / Path(place["relative_path"]).name):
+                if min(place["offset"], place["length"]) < 0 or file.stat().st_size < place["offset"] + place["length"]:
+                    raise EOFError(f"it ends before byte {place['offset'] + place['length']:,}")
+        for name, record in records.state["state_dict_metadata"].items():
+            if name.startswith("optimizer."):
+                stored.has_optimizer = True
+            elif record.state and "_extra_state" not in name:
+                dtype, key = record.state["properties"].state[0], names.usual_spelling(name)
+                if not isinstance(dtype, torch.dtype):
+                    raise TypeError(f"{name} has no tensor type")
+                for chunk in record.state["chunks"]:
+                    offsets, sizes = (tuple(map(int, chunk.state[field])) for field in ("offsets", "sizes"))
+                    place = places[name, offsets]
+                    file = folder / Path(place["relative_path"]).name
+                    read = partial(_read_piece, file, place["offset"], place["length"], sizes)
+                    if not re.search(r"\.layers\.(?!\d)", key):
+                        pieces = {key: Piece(offsets, sizes, dtype, partial(read, None))}
+                    else:
+                        pieces = {
+                            key.replace(".layers.", f".layers.{offsets[0] + layer}."): Piece(
+                                offsets[1:], sizes[1:], dtype, partial(read, layer)
+                            )
+                            for layer in range(min(sizes[0], place["length"]))
+                        }
+                    for layer_key, piece in pieces.items():
+                        stored.parts.setdefault(layer_key, []).append(Part(file, piece, None))
+    return stored

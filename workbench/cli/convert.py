@@ -1,0 +1,80 @@
+"""Reshard a checkpoint, or convert it between Megatron's format, Hugging Face's and the workbench's."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import warnings
+
+from workbench.errors import InvalidValue
+
+_FORMATS = ("megatron", "huggingface", "workbench")
+# Megatron's names for its saver plugins.
+_SAVERS = {
+    "legacy": "megatron",
+    "mcore": "core",
+    "core": "core",
+    "hf": "huggingface",
+    **{name: name for name in _FORMATS},
+}
+_MODEL_TYPES = {"GPT": ("gpt", "retro"), "BERT": ("bert", "biencoder")}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--load-dir", required=True, metavar="SOURCE", help="a checkpoint of any format, a run, or a hub name")
+    add("--save-dir", required=True, metavar="OUT", help="the folder to write")
+    add("--format", choices=_FORMATS, help="what to write (default: megatron)")
+    add("--target-tensor-parallel-size", "--tp", dest="tp", type=int, help="default: the source's")
+    add("--target-pipeline-parallel-size", "--pp", dest="pp", type=int, help="default: the source's")
+    add("--true-vocab-size", type=int, metavar="N", help="tokens without padding, to pad the word table for the target")
+    add("--vocab-file", metavar="FILE", help="a vocab.json, vocab.txt or tokenizer.json, to count them from")
+    add("--dtype", help="float32, float16 or bfloat16 (default: the source's)")
+    add("--core", action="store_true", help="write Megatron Core's tensor names")
+    add("--model-type", type=str.upper, choices=_MODEL_TYPES, help="refuse a source of the other type")
+    add("--no-checking", action="store_true", help="only warn of unexpected tensors and unequal replicas")
+    add("--verify", action="store_true", help="compare the result with the source, by tensor and by logits")
+    add("--overwrite", action="store_true", help="replace an earlier conversion in OUT")
+    add = parser.add_argument_group("for scripts written for Megatron's checkpoint_util.py").add_argument
+    add("--saver", choices=_SAVERS, help="another way to give --format and --core")
+    add("--loader", help="not needed: the format is detected")
+    add("--megatron-path", help="not needed: Megatron is not imported")
+    add("--max-queue-size", help="not needed: one target shard is in memory at a time")
+
+
+def main(args: argparse.Namespace) -> int:
+    from workbench.checkpoints import convert, open_checkpoint
+
+    saver = _SAVERS.get(args.saver)
+    implied = "megatron" if saver == "core" else saver
+    if args.format and implied and args.format != implied:
+        raise InvalidValue(f"--format {args.format} and --saver {args.saver} disagree; give only one.")
+    source = open_checkpoint(args.load_dir)
+    if args.model_type and source.config.kind not in _MODEL_TYPES[args.model_type]:
+        raise InvalidValue(
+            f"--model-type is {args.model_type}, but {source.path} holds a {source.config.kind!r} model; "
+            "correct the flag, or leave it out."
+        )
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", UserWarning)
+        warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
+        result = convert(
+            source,
+            args.save_dir,
+            args.format or implied or "megatron",
+            args.tp,
+            args.pp,
+            true_vocab_size=args.true_vocab_size,
+            vocab_file=args.vocab_file,
+            dtype=args.dtype,
+            core=args.core or saver == "core",
+            checking=not args.no_checking,
+            verify=args.verify,
+            overwrite=args.overwrite,
+        )
+    print(f"{result.path}: {result}")
+    if not result.resumable:
+        print("It carries weights and counters only, and no optimiser state.")
+    if result.verification is not None:
+        print(result.verification)
+    return 0

@@ -1,0 +1,63 @@
+"""A checkpoint at a glance: its summary, and which file holds what."""
+
+from __future__ import annotations
+
+from html import escape
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from workbench.checkpoints import Checkpoint
+
+_MOST_LABELS = 32
+_MOST_ANNOTATED_CELLS = 16 * 16
+
+
+def summary_html(checkpoint: Checkpoint) -> str:
+    config, layout = checkpoint.config, checkpoint.layout
+    tokens = f"{config.vocab_size:,} tokens" if config.vocab_size else "true size not recorded"
+    counters = (f"{name.replace('_', ' ')} {count:,}" for name, count in checkpoint.counters.items())
+    rows = {
+        "Format": checkpoint.format,
+        "Model": f"{config.kind}: {config.layers} layers, hidden {config.hidden}, {config.heads} heads",
+        "Parameters": f"{checkpoint.num_parameters:,} in {str(checkpoint.dtype).removeprefix('torch.')}",
+        "Vocabulary": f"{config.vocab_rows:,} rows, {tokens}",
+        "Layout": f"tensor {layout.tp} × pipeline {layout.pp} × data {layout.dp}",
+        "Iteration": ", ".join([f"{checkpoint.iteration:,}", *counters]),
+        "Training": "can resume, with its optimiser state" if checkpoint.resumable else "starts from the weights only",
+    }
+    left = 'style="text-align:left"'
+    body = "".join(f"<tr><th {left}>{name}</th><td {left}>{escape(text)}</td></tr>" for name, text in rows.items())
+    return f"<table>{body}</table>"
+
+
+def plot_shards(checkpoint: Checkpoint, ax: Any = None) -> Any:
+    """Files against parts of the model. A share above 1/tp comes from the norms and tables that every rank copies."""
+    import matplotlib.pyplot as plt
+    import numpy as np
+
+    shares = checkpoint.shards
+    files, parts = shares.shape
+    if ax is None:
+        size = (min(3.6 + 0.65 * parts, 14), min(1.8 + 0.35 * files, 10))
+        _, ax = plt.subplots(figsize=size, layout="constrained")
+    percent = 100 * shares.to_numpy()
+    cells = ax.pcolormesh(
+        np.ma.masked_equal(percent, 0), cmap="Blues", vmin=0, vmax=100, edgecolors="white", linewidth=0.5
+    )
+    ax.figure.colorbar(cells, ax=ax, label="share held, %", aspect=12)
+    if parts <= 16 and percent.size <= _MOST_ANNOTATED_CELLS:
+        for row, column in np.argwhere(percent):
+            share = percent[row, column]
+            label, colour = f"{share:.0f}%" if share >= 1 else "<1%", "white" if share > 60 else "black"
+            ax.text(column + 0.5, row + 0.5, label, ha="center", va="center", color=colour, fontsize=9)
+    # Distributed Checkpoint gives every file the same long ending.
+    names = [name.removesuffix("-model-00001-of-00001.safetensors") for name in shares.index]
+    across, down = -(-parts // _MOST_LABELS), -(-files // _MOST_LABELS)
+    ax.set_xticks(np.arange(parts)[::across] + 0.5, shares.columns[::across], rotation=40, ha="right")
+    ax.set_yticks(np.arange(files)[::down] + 0.5, names[::down], parse_math=False)
+    layout = checkpoint.layout
+    ax.set(xlabel="part of the model", ylabel="file", ylim=(files, 0), facecolor="#f3f3f3")
+    ax.set_title(f"{checkpoint.config.kind}, {checkpoint.format} format, tp={layout.tp}, pp={layout.pp}")
+    ax.tick_params(length=0)
+    ax.spines[:].set_visible(False)
+    return ax
