@@ -74,6 +74,11 @@ class LanguageModel(Transformer):
         if not last:
             self.norm = self.head = self.pooler = self.binary_head = None
 
+    def _check_token_types(self, types: Tensor, input_ids: Tensor) -> None:
+        count = self.config.token_types
+        if types.shape != input_ids.shape or (not self.training and not 0 <= types.min() <= types.max() < count):
+            raise InvalidValue(f"token_type_ids must have the shape of input_ids, and values from 0 to {count - 1}.")
+
     def forward(
         self,
         input_ids: Tensor,
@@ -88,6 +93,8 @@ class LanguageModel(Transformer):
             raise InvalidValue(f"A {self.config.kind!r} model looks ahead, so it cannot use a cache; leave it out.")
         seen = cache.length if cache else 0
         self._check_tokens("input_ids", input_ids, attention_mask, seen=seen)
+        if token_type_ids is not None and self.config.token_types:
+            self._check_token_types(token_type_ids, input_ids)
         hidden = self.run_layers(self.embedding(input_ids, token_type_ids, seen), attention_mask, cache)
         output = Output(self.head(hidden if select is None else hidden[select]))
         if self.pooler is not None and self.binary_head is not None:
