@@ -129,6 +129,13 @@ def test_dropout_acts_in_training_only(setting):
     assert not torch.equal(model.train()(ids).logits, model(ids).logits)
 
 
+def test_the_tanh_gelu_is_one_function_in_training_and_evaluation():
+    model, ids = tiny_model(activation="gelu_tanh").requires_grad_(), tokens(2, 8)
+    logits = [model.train(mode)(ids).logits for mode in (True, False)]
+    assert_close(*logits)
+    assert_close(*(torch.autograd.grad(each.mean(), model.embedding.words.weight) for each in logits))
+
+
 def test_a_position_table_is_extended_by_repeating_its_trained_rows():
     old = tiny_config(kind="bert", max_positions=3, position_offset=2)
     table = torch.arange(5.0)[:, None].expand(5, 16)

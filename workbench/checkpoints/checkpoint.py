@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from workbench.checkpoints.comparison import Verification, compare_tensor
 from workbench.checkpoints.formats import open_checkpoint
 from workbench.checkpoints.source import Source
+from workbench.checkpoints.vocabulary import with_vocabulary
 from workbench.store import StrPath
 
 if TYPE_CHECKING:
@@ -36,11 +37,14 @@ def _part(name: str) -> str:
 
 
 class Checkpoint:
-    """A checkpoint of any format, a run's last checkpoint, or a hub model. It can be passed wherever its path can."""
+    """A checkpoint of any format, a run's last checkpoint, or a hub model. It can be passed wherever its path can.
 
-    def __init__(self, source: StrPath | Source) -> None:
+    ``true_vocab_size`` says where a Megatron checkpoint's padding rows start, so that ``diff`` leaves them out.
+    """
+
+    def __init__(self, source: StrPath | Source, *, true_vocab_size: int | None = None) -> None:
         self._source = opened = open_checkpoint(source)
-        self.path, self.format, self.config = opened.path, opened.format, opened.config
+        self.path, self.format, self.config = opened.path, opened.format, with_vocabulary(opened, true_vocab_size)
         self.layout = SavedLayout(*(opened.info.layout.get(name, 1) for name in SavedLayout._fields))
         self.iteration = opened.info.step
         self.counters = dict(opened.info.counters)
@@ -95,8 +99,10 @@ class Checkpoint:
         """A row for each weight of either: its ``status`` and ``max_difference``. Vocabulary padding is left out."""
         import pandas as pd
 
-        here, there = self._source, other._source if isinstance(other, Checkpoint) else open_checkpoint(other)
-        rows = [(name, *compare_tensor(here, there, name)) for name in {**here.specs, **there.specs}]
+        theirs = other if isinstance(other, Checkpoint) else Checkpoint(other)
+        here, there = self._source, theirs._source
+        tokens = min(config.vocab_size or config.vocab_rows for config in (self.config, theirs.config))
+        rows = [(name, *compare_tensor(here, there, name, tokens)) for name in {**here.specs, **there.specs}]
         return pd.DataFrame(rows, columns=["name", "status", "max_difference"])
 
     def plot(self, ax: Any = None) -> Any:

@@ -29,20 +29,20 @@ class Verification:
         return f"Verification({self.tensors} tensors identical, logits differ by at most {self.logit_difference:.1g})"
 
 
-def _common_shape(a: Source, b: Source, name: str) -> Shape | None:
+def _common_shape(a: Source, b: Source, name: str, tokens: int) -> Shape | None:
     """The part of a tensor that both should hold alike: all but vocabulary padding."""
     first, second = a.shape(name), b.shape(name)
     spec = a.specs.get(weight_name(name))
     if not (spec and spec.vocabulary and first and first[1:] == second[1:]):
         return first if first == second else None
-    return (min(a.config.vocab_size or first[0], b.config.vocab_size or second[0]), *first[1:])
+    return (min(tokens, first[0], second[0]), *first[1:])
 
 
-def compare_tensor(a: Source, b: Source, name: str, dtype: torch.dtype | None = None) -> tuple[str, float]:
+def compare_tensor(a: Source, b: Source, name: str, tokens: int, dtype: torch.dtype | None = None) -> tuple[str, float]:
     """A status and the largest difference. A few million values of each side are in memory at a time."""
     if name not in a.pieces or name not in b.pieces:
         return "only here" if name in a.pieces else "only there", math.nan
-    if (shape := _common_shape(a, b, name)) is None:
+    if (shape := _common_shape(a, b, name, tokens)) is None:
         return "other shape", math.nan
     boxes: list[tuple[Shape, Shape]] = [((), ())]
     if shape:
@@ -58,11 +58,10 @@ def compare_tensor(a: Source, b: Source, name: str, dtype: torch.dtype | None = 
     return "equal" if equal else "different", float(largest)
 
 
-def _outputs(source: Source, config: ModelConfig, dtype: torch.dtype | None) -> Tensor:
+def _outputs(source: Source, config: ModelConfig, tokens: int, dtype: torch.dtype | None) -> Tensor:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The conversion has given them.
         model = load_model(source, dtype).float()
-    tokens = min(config.vocab_size or config.vocab_rows, source.config.vocab_size or source.config.vocab_rows)
     generator, chunk = torch.Generator().manual_seed(0), config.chunk_length or 2
     length = min(2 * chunk if config.kind == "retro" else 16, config.max_positions or 1 << 30)
     ids = torch.randint(tokens, (2, length), generator=generator)
@@ -79,11 +78,14 @@ def _outputs(source: Source, config: ModelConfig, dtype: torch.dtype | None) -> 
 def verify_conversion(writer: Writer, result: Source) -> Verification:
     """Read the result back, and refuse it unless it is the source's model. One model is in memory at a time."""
     source = writer.source
+    tokens = writer.config.vocab_size or source.config.vocab_rows
     names = list(source.pieces if result.format == "workbench" else source.specs)
-    if wrong := [name for name in names if compare_tensor(source, result, name, writer.dtype(name))[0] != "equal"]:
+    if wrong := [
+        name for name in names if compare_tensor(source, result, name, tokens, writer.dtype(name))[0] != "equal"
+    ]:
         raise Damaged(f"{listed(wrong)} in {result.path} differ from the source; convert again with overwrite=True.")
-    before = _outputs(source, writer.config, writer.target.dtype)
-    after = _outputs(result, writer.config, None)[..., : before.shape[-1]]
+    before = _outputs(source, writer.config, tokens, writer.target.dtype)
+    after = _outputs(result, writer.config, tokens, None)
     difference = float((before - after).abs().max())
     announced = writer.config.head_activation != source.config.head_activation  # The other GELU in BERT's head.
     if not difference <= (1e-2 if announced else 1e-5) * max(float(before.abs().max()), 1.0):

@@ -37,7 +37,7 @@ class Head(nn.Module):
         self.dense = None
         if config.kind == "bert":
             self.dense = Linear(config.hidden, config.hidden)
-            self.activation = ACTIVATIONS[config.head_activation or config.activation]
+            self.activation = ACTIVATIONS[config.head_activation or config.activation]()
             self.norm = make_norm(config)
         self.output = VocabularyProjection(config)
 

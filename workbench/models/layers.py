@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
+import math
 
 import torch
 import torch.nn.functional as F
@@ -11,13 +10,23 @@ from torch import Tensor, nn
 
 from workbench.models.config import ModelConfig
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "relu": F.relu,
-}
-
 Rotation = tuple[Tensor, Tensor]
+
+
+class TanhGELU(nn.Module):
+    """Training takes the fused kernel. Evaluation in float32 rounds step by step, as transformers' GPT-2 does.
+
+    The two agree to the last digits, but GPT-2's large activations turn those into 5e-4 in its logits.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.training or x.dtype != torch.float32:
+            return F.gelu(x, approximate="tanh")
+        gate = x.pow(3.0).mul_(0.044715).add_(x).mul_(math.sqrt(2 / math.pi)).tanh_()
+        return (gate + 1.0).mul_(0.5).mul_(x)
+
+
+ACTIVATIONS: dict[str, type[nn.Module]] = {"gelu": nn.GELU, "gelu_tanh": TanhGELU, "relu": nn.ReLU}
 
 
 class Linear(nn.Linear):
@@ -144,7 +153,7 @@ class MLP(nn.Module):
         super().__init__()
         self.up = Linear(config.hidden, config.ffn_width, split=0)
         self.down = Linear(config.ffn_width, config.hidden, split=1)
-        self.activation = ACTIVATIONS[config.activation]
+        self.activation = ACTIVATIONS[config.activation]()
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down(self.activation(self.up(x)))

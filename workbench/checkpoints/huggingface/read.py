@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -116,6 +118,22 @@ class HuggingFaceSource(Source):
         self.pieces |= {name: [fresh_piece(self.config, name, self.dtype())] for name in self.fresh}
 
 
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Without transformers' progress bar and load report. What the report says is kept, and given as warnings."""
+    from transformers.utils import logging
+
+    bars, verbosity = logging.is_progress_bar_enabled(), logging.get_verbosity()
+    logging.disable_progress_bar()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
 class WrappedSource(Source):
     """A masked LM that transformers loads, whole, under its own tensor names."""
 
@@ -136,7 +154,7 @@ class WrappedSource(Source):
                 f"{listed([*names.BODIES])} with their usual settings, or a masked LM that transformers has built in."
             )
         files = {file: set(_read_weights(file)) for file in _weight_files(folder)}
-        with reading(folder), torch.random.fork_rng(devices=[]):
+        with reading(folder), _quietly(), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             model, report = AutoModelForMaskedLM.from_pretrained(folder, config=theirs, output_loading_info=True)
             # Models of RoBERTa's kind count positions on from the padding token's id.

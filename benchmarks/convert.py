@@ -1,0 +1,101 @@
+"""Time and memory of converting a checkpoint of over 2 GB, beside copying its files.
+
+Each conversion runs in a fresh interpreter, whose anonymous memory (Linux's RssAnon) is sampled from outside. The
+source is in the page cache for both sides. A conversion flushes its files to disk before it publishes them, so the
+copy is timed twice: flushed likewise, and left in the page cache.
+"""
+
+import json
+import math
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from workbench.checkpoints import CheckpointInfo, convert, save_sharded
+from workbench.models import ModelConfig, tensor_specs
+
+CONFIG = ModelConfig(layers=20, hidden=1536, heads=16, vocab_size=50257, max_positions=1024)
+TARGETS = [("megatron", 4, 2), ("workbench", 4, 2), ("huggingface", 1, 1)]
+REPEATS = 3
+
+CHILD = """
+import json, sys, time
+from workbench.checkpoints import convert
+print(flush=True)
+start, cpu = time.perf_counter(), time.process_time()
+convert(*json.loads(sys.argv[1]))
+print(time.perf_counter() - start, time.process_time() - cpu)
+"""
+
+
+def make_source(folder: Path) -> Path:
+    import torch
+
+    noise = torch.randn(CONFIG.vocab_rows * CONFIG.hidden)
+    tensors = {name: noise[: math.prod(spec.shape)].view(spec.shape) + 1 for name, spec in tensor_specs(CONFIG).items()}
+    save_sharded(folder / "start", tensors, CheckpointInfo(CONFIG, step=1))
+    source = convert(folder / "start", folder / "source", "megatron", tp=2, pp=4).path
+    shutil.rmtree(folder / "start")
+    return source
+
+
+def anonymous_bytes(pid: int) -> int:
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next((int(line.split()[1]) * 1024 for line in lines if line.startswith("RssAnon")), 0)
+
+
+def time_conversion(source: Path, out: Path, target: tuple) -> dict:
+    command = [sys.executable, "-c", CHILD, json.dumps([str(source), str(out), *target])]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env={**os.environ, "OMP_NUM_THREADS": "1"}) as child:
+        child.stdout.readline()
+        interpreter = peak = anonymous_bytes(child.pid)
+        while child.poll() is None:
+            peak = max(peak, anonymous_bytes(child.pid))
+            time.sleep(0.005)
+        seconds, cpu = map(float, child.stdout.read().split())
+    shard = max(file.stat().st_size for file in out.rglob("*"))
+    shutil.rmtree(out)
+    return {"seconds": seconds, "cpu": cpu, "interpreter": interpreter, "above": peak - interpreter, "shard": shard}
+
+
+def time_copy(source: Path, out: Path) -> dict:
+    start = time.perf_counter()
+    shutil.copytree(source, out)
+    cached = time.perf_counter() - start
+    for file in out.rglob("*.pt"):
+        with file.open("rb") as stream:
+            os.fsync(stream.fileno())
+    flushed = time.perf_counter() - start
+    shutil.rmtree(out)
+    return {"cached": cached, "flushed": flushed}
+
+
+def main() -> None:
+    layer = 4 * sum(math.prod(spec.shape) for name, spec in tensor_specs(CONFIG).items() if "layers.0." in name)
+    with tempfile.TemporaryDirectory() as temporary:
+        source, out = make_source(Path(temporary)), Path(temporary) / "out"
+        size = sum(file.stat().st_size for file in source.rglob("*.pt"))
+        print(f"Source: Megatron, tp=2, pp=4, {size / 1e9:.2f} GB; a layer is {layer / 1e6:.0f} MB")
+        runs = {target: [] for target in TARGETS}
+        for _ in range(REPEATS):
+            for target in TARGETS:
+                runs[target].append(time_copy(source, out) | time_conversion(source, out, target))
+    for (format, tp, pp), rows in runs.items():
+        median = {name: statistics.median(row[name] for row in rows) for name in rows[0]}
+        above = max(row["above"] for row in rows)
+        print(
+            f"{format}, tp={tp}, pp={pp}: {median['seconds']:.1f} s ({median['cpu']:.1f} s of CPU), "
+            f"{median['seconds'] / median['flushed']:.2f} x a flushed copy ({median['flushed']:.1f} s), "
+            f"{median['seconds'] / median['cached']:.2f} x an unflushed one ({median['cached']:.1f} s); "
+            f"peak {above / 1e6:.0f} MB above the interpreter's {median['interpreter'] / 1e6:.0f} MB, "
+            f"{above / (median['shard'] + layer):.2f} x one target shard ({median['shard'] / 1e6:.0f} MB) plus a layer"
+        )
+
+
+if __name__ == "__main__":
+    main()
