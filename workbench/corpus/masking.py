@@ -26,7 +26,7 @@ def _word_starts(tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
             starts[number] = not piece.startswith(prefix)
         else:  # Byte-level BPE and SentencePiece mark a leading space. Punctuation stands alone, as in WordPiece.
             starts[number] = piece.startswith("▁") or _is_break(text[:1])
-            ends[number] = _is_break(text[-1:])
+            ends[number] = text[-1:] not in ("", " ") and _is_break(text[-1])
     ends[list(tokenizer.special_ids)] = True
     return starts, ends
 

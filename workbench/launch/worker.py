@@ -135,6 +135,9 @@ def main(folder: Path) -> None:
     worker = Worker(
         rank, world_size, local_rank, "cpu" if settings["device"] == "cpu" else f"cuda:{local_rank}", folder
     )
+    if not settings["distributed"]:  # Libraries such as accelerate would take these for a process group to join.
+        for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"):
+            del os.environ[name]
     status = 0
     try:
         if settings["distributed"]:
@@ -151,10 +154,12 @@ def main(folder: Path) -> None:
     except BaseException as error:  # Distributed Checkpoint's errors are not Exceptions.
         status = 1
         failed_at, trace = time.time(), traceback.format_exc()
-        print(trace, file=sys.stderr)
+        with suppress(OSError):  # The log may lie on a full disk.
+            print(trace, file=sys.stderr)
         _report(folder / f"{local_rank}.error", (failed_at, rank, trace, _portable(error)))
     if not psutil.pid_exists(settings["parent"]):
         shutil.rmtree(folder, ignore_errors=True)
-    sys.stdout.flush()
-    sys.stderr.flush()
+    with suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
     os._exit(status)  # A normal exit can hang on a broken process group, and takes seconds after torch.

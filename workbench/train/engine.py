@@ -49,7 +49,7 @@ class Engine:
     """What an objective computes with.
 
     ``model`` is this rank's stage of the model, ``first`` and ``last`` say which stage that is, and ``replica`` is the
-    rank's place among the ``replicas`` that share the global batch.
+    rank's place among the ``replicas`` that share the global batch. ``step`` counts from 1.
     """
 
     def __init__(self, objective: Objective, part: Part, ranks: Ranks) -> None:
@@ -62,7 +62,7 @@ class Engine:
         part.split_replicas(self._stage)
         self._stage.register_forward_pre_hook(self._read_number, with_kwargs=True, prepend=True)
         self._schedules: dict[Any, Any] = {}
-        self._step = 0
+        self.step = 0
         self._batches: list[Batch] = []
         self._outputs: dict[int, Outputs] = {}
         self._weight: Tensor | float = 1.0
@@ -105,7 +105,7 @@ class Engine:
         return _Gather.apply(rows, self._ranks.replica_group) if self.replicas > 1 else rows
 
     def _begin(self, step: int, training: bool, loss_scale: Tensor | float = 1.0) -> None:
-        self._step, self._loss_scale = step, loss_scale
+        self.step, self._loss_scale = step, loss_scale
         if self._stage.training != training:
             self._stage.train(training)
 
@@ -117,7 +117,7 @@ class Engine:
         config = self._objective.config
         # Dropout is a function of these, so a checkpoint needs no generator states. Tensor shards share a seed, or
         # their copies of the residual stream would drift apart.
-        key = [config.seed, self._step, self._ranks.stage, self.replica * len(self._batches) + number]
+        key = [config.seed, self.step, self._ranks.stage, self.replica * len(self._batches) + number]
         index = self.device.index
         generator = torch.default_generator if index is None else torch.cuda.default_generators[index]
         generator.manual_seed(int(np.random.SeedSequence(key).generate_state(1)[0]))

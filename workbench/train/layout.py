@@ -29,6 +29,14 @@ class Layout:
     def __repr__(self) -> str:
         return f"Layout(tp={self.tp}, pp={self.pp}, dp={self.dp}{', sharded=True' if self.sharded else ''})"
 
+    @classmethod
+    def of(cls, ranks: int, tp: int = 1, pp: int = 1, sharded: bool = False) -> Layout:
+        """As many replicas as fill ``ranks`` devices."""
+        ranks, replica = check_int("ranks", ranks), cls(tp, pp)
+        if ranks % replica.ranks:
+            raise InvalidValue(f"tp={tp} times pp={pp} does not divide the {ranks} device(s); change either.")
+        return cls(tp, pp, ranks // replica.ranks, sharded)
+
     @property
     def ranks(self) -> int:
         return self.tp * self.pp * self.dp

@@ -82,6 +82,6 @@ def memory_plan(objective: Objective, layout: Layout, device: str, node_count: i
     rows = []
     for rank in range(layout.ranks):
         stage, replica, shard = layout.place(rank)
-        node = rank // (layout.ranks // node_count)
+        node = rank * node_count // layout.ranks
         rows.append({"node": node, "stage": stage, "replica": replica, "shard": shard, **stages[stage]})
     return pd.DataFrame(rows).rename_axis("rank")

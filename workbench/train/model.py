@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from workbench import store
 from workbench.checkpoints import Source
 from workbench.corpus import Tokenizer
 from workbench.errors import InvalidValue, WorkbenchError
@@ -36,12 +35,6 @@ def source_tokenizer(source: Source | None) -> Tokenizer | None:
         with suppress(WorkbenchError):  # One that we cannot read is no obstacle, if the data brings its own.
             return Tokenizer.load(source.tokenizer)
     return None
-
-
-def source_fingerprint(source: Source) -> str:
-    if store.is_result(source.path):
-        return store.open_folder(source.path).fingerprint
-    return store.fingerprint([store.fingerprint_file(shard.file) for shard in source.shards])
 
 
 def completed(objective: Objective, trained_with: Tokenizer | None) -> ModelConfig:

@@ -50,7 +50,7 @@ class Ranks:
 
     def any(self, flag: bool) -> bool:
         """Whether the flag is set on some rank. It does not wait for the GPUs."""
-        return bool(self.sum(torch.tensor(int(flag))))
+        return flag if self.layout.ranks == 1 else bool(self.sum(torch.tensor(int(flag))))
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.layout.ranks > 1:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,20 @@ _COLUMNS = (
     *("tokens_per_step", "tokens_per_second", "seconds_per_step", "data_wait", "memory_gb", "utilisation"),
 )
 _POLL_SECONDS = 0.1
+_SECONDS_TO_SAVE = 120
+
+
+@contextmanager
+def _raising_on_sigterm() -> Iterator[None]:
+    """Turn SIGTERM, which would end this process on the spot, into an exit that lets the workers save first."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 class _Watcher(threading.Thread):
@@ -60,6 +75,7 @@ class Run:
         open_folder(self.path, KIND, VERSION)
         self._folder = RunFolder(self.path)
         self._watcher: _Watcher | None = None
+        self._dashboards: list[Any] = []
 
     def __repr__(self) -> str:
         return f"Run({self.path.name!r}, {self.state}, step={self.step} of {self.config.train_steps})"
@@ -141,12 +157,15 @@ class Run:
         """
         owned = self._watcher is not None and not self._watcher.detached
         try:
-            with self._stopping_on_sigterm(owned):
+            with _raising_on_sigterm() if owned else nullcontext():
                 self._follow()
         except BaseException:
             if owned:
-                self.stop(timeout=60)
+                self.stop(timeout=_SECONDS_TO_SAVE)
             raise
+        finally:
+            for dashboard in self._dashboards:  # An unattended notebook may end before they next look.
+                dashboard.refresh()
         if self._watcher is not None:
             if self._watcher.error is not None:
                 raise self._first_cause(self._watcher.error)
@@ -176,27 +195,6 @@ class Run:
                 if status.get("loss") is not None:
                     bar.set_postfix(loss=f"{status['loss']:.3f}", refresh=False)
                 bar.update(status["step"] - bar.n)
-
-    @contextmanager
-    def _stopping_on_sigterm(self, owned: bool) -> Iterator[None]:
-        """If this process is told to terminate, let the workers save before it does."""
-        main = threading.current_thread() is threading.main_thread()
-        if not (owned and main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL):
-            yield
-            return
-        received = []
-
-        def ask_to_stop(*_: object) -> None:
-            received.append(True)
-            self._folder.stop_file.touch()
-
-        signal.signal(signal.SIGTERM, ask_to_stop)
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            if received:
-                signal.raise_signal(signal.SIGTERM)
 
     def stop(self, *, wait: bool = True, timeout: float | None = None) -> Run:
         """Have the workers finish their step, save it and end. ``fit()`` continues from there.
@@ -231,13 +229,14 @@ class Run:
         """A live widget: curves, throughput, time left and a stop button."""
         from workbench.views.dashboard import Dashboard
 
-        return Dashboard(self)
+        self._dashboards.append(Dashboard(self))
+        return self._dashboards[-1]
 
-    def plot(self) -> Any:
-        """The dashboard's curves as a static figure."""
+    def plot(self, figure: Any = None) -> dict[str, Any]:
+        """Draw the dashboard's curves as a static figure, and return its axes by metric."""
         from workbench.views.curves import plot_run
 
-        return plot_run(self)
+        return plot_run(self, figure)
 
     def generate(self, prompt: str, max_tokens: int = 40, **options: Any) -> str:
         """Continue ``prompt`` with the best checkpoint. See ``workbench.train.generate``."""

@@ -5,12 +5,12 @@ from __future__ import annotations
 import tempfile
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass
-from pathlib import Path
 
 from torch import Tensor
 
-from workbench.checkpoints import CheckpointInfo, Source, load_sharded, moment_name, open_checkpoint, save_sharded
-from workbench.models import fit_tensor, initial_tensor, tensor_specs
+from workbench.checkpoints import CheckpointInfo, Source, moment_name, save_sharded
+from workbench.checkpoints.source import weight_name
+from workbench.models import initial_tensor, tensor_specs
 from workbench.store.files import sync
 from workbench.train.folder import RunFolder
 from workbench.train.objective import Objective
@@ -23,7 +23,7 @@ from workbench.train.ranks import Ranks
 class Origin:
     """A checkpoint to start from, or None for fresh weights. After ``step`` 0 the optimiser comes from it too."""
 
-    checkpoint: Path | Source | None = None
+    checkpoint: Source | None = None
     step: int = 0
 
 
@@ -36,37 +36,29 @@ class State:
         self._saving: Future[None] | None = None
         tensor_specs(part.config)  # Cached now, because building a model is not safe in the writer's thread.
 
-    def _moments(self) -> dict[tuple[str, str], Tensor]:
+    def _moments(self) -> dict[str, Tensor]:
         kinds = {"exp_avg": self._optimizer.exp_avg, "exp_avg_sq": self._optimizer.exp_avg_sq}
-        return {(kind, name): value for kind, values in kinds.items() for name, value in values.items()}
+        return {moment_name(kind, name): value for kind, values in kinds.items() for name, value in values.items()}
 
     def start(self, origin: Origin) -> None:
-        weights, config = self._part.weights(), self._part.config
-        if origin.checkpoint is None:
+        weights, config, source = self._part.weights(), self._part.config, origin.checkpoint
+        if source is None:
             for name, weight in weights.items():
                 assign(weight, initial_tensor(config, name, self._objective.config.seed))
             return
-        source = open_checkpoint(origin.checkpoint)
         self._inherited = source.info
-        if not origin.step:
-            source.load_into(weights, config)
-            return
-        # A weight that was frozen until now has no moments.
-        moments = {key: value for key, value in self._moments().items() if moment_name(*key) in source.dtypes}
-        if source.format == "workbench":
-            load_sharded(source.path, weights | {moment_name(*key): value for key, value in moments.items()})
-        else:
-            source.load_into(weights, config)
-            for (kind, name), value in moments.items():
-                assign(value, fit_tensor(name, source.tensor(moment_name(kind, name)), source.config, config))
-        self._optimizer.restore_counters((source.info.state or {}).get("optimizer", {"updates": origin.step}))
+        if origin.step:
+            # A weight that was frozen until now has no moments.
+            weights |= {name: value for name, value in self._moments().items() if name in source.pieces}
+            self._optimizer.restore_counters((source.info.state or {}).get("optimizer", {"updates": origin.step}))
+        source.load_into(weights, config)
 
     def save(self, step: int) -> None:
         """Copy the state to host memory and return. A thread writes it, after the previous one."""
         self.finish()
-        objective, borrowed = self._objective, self._part.borrowed
-        tensors = {name: value for name, value in self._part.weights().items() if name not in borrowed}
-        tensors |= {moment_name(*key): value for key, value in self._moments().items() if key[1] not in borrowed}
+        objective = self._objective
+        held = self._part.weights() | self._moments()
+        tensors = {name: value for name, value in held.items() if weight_name(name) not in self._part.borrowed}
         layout = self._ranks.layout
         info = CheckpointInfo(
             self._part.config,
@@ -92,9 +84,13 @@ class State:
                 if tokenizer is not None:
                     tokenizer.save(files)
             path = self._folder.checkpoint_path(info.step)
-            save_sharded(path, tensors, info, tokenizer=files if tokenizer else None, group=self._ranks.saving_group)
-        if leading:
-            self._folder.prune(self._objective.config.keep_checkpoints)
+            try:
+                save_sharded(
+                    path, tensors, info, tokenizer=files if tokenizer else None, group=self._ranks.saving_group
+                )
+            finally:
+                if leading:  # After a failure, this frees what the unfinished save took of a full disk.
+                    self._folder.prune(self._objective.config.keep_checkpoints)
 
     def check(self) -> None:
         """Raise the error of a save that has failed."""

@@ -22,7 +22,7 @@ from workbench.train.language import CausalLM, MaskedLM
 from workbench.train.layout import Layout, batch_problem, check_layout
 from workbench.train.loop import Assignment, train
 from workbench.train.memory import checkpoint_bytes, memory_plan
-from workbench.train.model import adjusted, completed, model_problem, source_fingerprint, source_tokenizer
+from workbench.train.model import adjusted, completed, model_problem, source_tokenizer
 from workbench.train.objective import Objective, Task
 from workbench.train.run import Run
 from workbench.train.state import Origin
@@ -100,7 +100,7 @@ class Trainer:
             self.objective.config = replace(self.objective.config, val_every=0)
         self.config = self.objective.config
 
-        check_layout(self.layout, lambda other: model_problem(self.model, other) or batch_problem(self.config, other))
+        self._possible(self.layout)
         if self.layout.ranks % self.nodes.count:
             raise InvalidValue(
                 f"{self.layout} has {self.layout.ranks} rank(s), which node_count={self.nodes.count} cannot share "
@@ -119,12 +119,12 @@ class Trainer:
                     f"model={source.path} lies in out={self.out}. To continue that run, give the model that it began "
                     "with; to start a new one from these weights, choose another folder."
                 )
-            inputs["the starting weights"] = source_fingerprint(source)
-            self._origin = Origin(model if isinstance(model, Source) else source.path)
+            inputs["the starting weights"] = source.fingerprint()
+            self._origin = Origin(source)
         if resumed is not None and not self._is_ours(resumed.path):
             self._check_resumable(resumed)
-            inputs["resume"] = source_fingerprint(resumed)
-            self._origin = Origin(resumed.path, resumed.info.step)
+            inputs["resume"] = resumed.fingerprint()
+            self._origin = Origin(resumed, resumed.info.step)
         elif resumed is not None and resumed.path != list(self._folder.checkpoints().values())[-1]:
             raise InvalidValue(
                 f"resume={resumed.path} is not its run's last checkpoint; to branch, choose another out."
@@ -135,6 +135,11 @@ class Trainer:
 
     def __repr__(self) -> str:
         return f"Trainer({self.model}, {self.config}, {self.layout})"
+
+    def _possible(self, layout: Layout | None) -> Layout:
+        chosen: Layout = _checked("layout", layout, Layout, lambda: self.layout)
+        check_layout(chosen, lambda other: model_problem(self.model, other) or batch_problem(self.config, other))
+        return chosen
 
     def _is_ours(self, checkpoint: Path) -> bool:
         return checkpoint.resolve() == self.out.resolve() or checkpoint.resolve().is_relative_to(
@@ -233,7 +238,7 @@ class Trainer:
     def _latest_origin(self) -> Origin:
         saved, broken = self._folder.checkpoints(), self._folder.incomplete()
         step = max(saved, default=0)
-        origin = Origin(saved[step], step) if saved else self._origin
+        origin = Origin(open_checkpoint(saved[step]), step) if saved else self._origin
         for path in broken[::-1]:
             if not saved and (path / store.MANIFEST).exists():
                 open_checkpoint(path)  # It was whole once, and nothing else is left: this names the damage.
@@ -271,12 +276,12 @@ class Trainer:
 
         return BatchStepper(self, step)
 
-    def memory(self) -> pd.DataFrame:
-        """A row a rank: what it holds, and an estimate of the gigabytes that takes."""
-        return memory_plan(self.objective, self.layout, self.device, self.nodes.count)
+    def memory(self, layout: Layout | None = None) -> pd.DataFrame:
+        """A row a rank: what it holds, and an estimate of the gigabytes that takes. Other layouts can be tried."""
+        return memory_plan(self.objective, self._possible(layout), self.device, self.nodes.count)
 
-    def plot_layout(self, ax: Any = None) -> Any:
+    def plot_layout(self, layout: Layout | None = None, ax: Any = None) -> Any:
         """Draw which rank holds what, with its estimated memory."""
         from workbench.views.layout import plot_layout
 
-        return plot_layout(self.memory(), self.layout, ax)
+        return plot_layout(self.memory(layout), layout or self.layout, ax)

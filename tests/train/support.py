@@ -1,0 +1,89 @@
+"""Tiny data and models, and ways to run trainers without paying for a launch each."""
+
+import random
+import threading
+import time
+
+import numpy as np
+import pandas as pd
+import psutil
+
+import workbench as wb
+from workbench import launch, store
+from workbench.launch.worker import is_alive
+from workbench.train.loop import _Loop
+
+
+def sentences(count, seed=0):
+    rng = random.Random(seed)
+    words = ["".join(rng.choices("abcdefghiklmnoprstu", k=rng.randint(2, 8))) for _ in range(60)]
+    starts = [(rng.randrange(60), rng.randint(5, 30)) for _ in range(count)]
+    return [" ".join(words[(first + 7 * n) % 60] for n in range(length)) + "." for first, length in starts]
+
+
+def make_corpus(folder, documents=200, **options):
+    """Its vocabulary of 301 is divided by no tensor-parallel size."""
+    options = {"tokenizer": None, "vocab_size": 301, "workers": 1} | options
+    return wb.Corpus.build(pd.DataFrame({"text": sentences(documents)}), folder, **options)
+
+
+def tiny(kind="gpt", **settings):
+    return wb.ModelConfig(**{"kind": kind, "layers": 2, "hidden": 32, "heads": 4, "init_std": 0.1} | settings)
+
+
+def make_trainer(data, out, model="gpt", layout=None, options=None, **settings):
+    defaults = {"train_steps": 10, "global_batch_size": 8, "micro_batch_size": 2, "seq_length": 16, "lr": 5e-3}
+    defaults |= {"warmup_steps": 2, "log_every": 1, "val_every": 5, "val_samples": 7, "save_every": 0}
+    model = tiny(model) if model in ("gpt", "bert") else model
+    return wb.Trainer(
+        model, data, out, wb.TrainConfig(**defaults | settings), layout, **{"device": "cpu"} | (options or {})
+    )
+
+
+def _assignment(trainer, until):
+    with store.writer_lock(trainer.out):
+        return trainer._prepare(until or trainer.config.train_steps)
+
+
+def _run_all(worker, assignments):
+    for assignment in assignments:
+        _Loop(worker, assignment).run(threading.Event())
+
+
+def fit_here(trainer, until=None):
+    """A single-process run inside the test's own process."""
+    _run_all(launch.Worker(0, 1, 0, "cpu", trainer.out), [_assignment(trainer, until)])
+    return wb.Run(trainer.out)
+
+
+def fit_together(trainers):
+    """Runs on equally many ranks, one after another in one set of worker processes."""
+    first = next(iter(trainers.values()))
+    assignments = [_assignment(trainer, None) for trainer in trainers.values()]
+    launch.run(_run_all, assignments, ranks=first.layout.ranks, distributed=first.layout.ranks > 1, device=first.device)
+    return {name: wb.Run(trainer.out) for name, trainer in trainers.items()}
+
+
+def assert_same_curves(run, expected, tolerance=1e-4, columns=("step", "lr", "loss", "grad_norm", "val_loss")):
+    assert len(run.metrics) > 0
+    for column in columns:
+        np.testing.assert_allclose(
+            run.metrics[column], expected.metrics[column], rtol=0, atol=tolerance, err_msg=column
+        )
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)
+    return value
+
+
+def descendants(pid=None):
+    return [process for process in psutil.Process(pid).children(recursive=True) if is_alive(process)]
+
+
+def wait_until_gone(processes):
+    assert processes
+    wait_for(lambda: not any(map(is_alive, processes)), 30)

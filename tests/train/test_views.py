@@ -1,0 +1,65 @@
+import matplotlib.pyplot as plt
+import pandas as pd
+import pytest
+
+import workbench as wb
+from tests.train.support import fit_here, make_trainer, sentences
+from workbench.corpus.samples import IGNORE
+
+
+@pytest.fixture(scope="module")
+def runs(corpus, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    yield [fit_here(make_trainer(corpus, folder / name / "run", lr=lr)) for name, lr in (("a", 1e-3), ("b", 1e-2))]
+    plt.close("all")
+
+
+def labels(ax):
+    ax.figure.canvas.draw()
+    return [text.get_text() for text in ax.get_legend().get_texts()]
+
+
+def test_compare_draws_each_run_under_its_own_label(runs):
+    ax = wb.compare(*runs)
+    assert labels(ax) == ["a/run", "b/run"]
+    assert [line.get_ydata().tolist() for line in ax.lines] == [run.metrics.val_loss.dropna().tolist() for run in runs]
+    ax = wb.compare({r"_$\nonsense$": runs[0].path}, metric="grad_norm", x="tokens")
+    assert labels(ax) == [r"_$\nonsense$"] and ax.lines[0].get_xdata()[-1] == 10 * 128
+    with pytest.raises(wb.WorkbenchError, match="metric='los' is not known"):
+        wb.compare(runs, metric="los")
+    with pytest.raises(wb.WorkbenchError, match="no runs"):
+        wb.compare([])
+
+
+def test_the_figure_and_the_dashboard_show_the_metrics(runs):
+    run = runs[0]
+    assert run.plot()["loss"].lines[0].get_ydata().tolist() == run.metrics.loss.tolist()
+    dashboard = run.dashboard()
+    assert "finished" in dashboard.status.value and f"{run.metrics.loss.iloc[-1]:.3f}" in dashboard.figures.value
+    assert dashboard.stop_button.disabled and bytes(dashboard.curves.value[1:4]) == b"PNG"
+
+
+def test_the_dashboard_says_when_its_run_is_gone(corpus, tmp_path):
+    dashboard = fit_here(make_trainer(corpus, tmp_path / "<b>run", train_steps=1)).dashboard()
+    (tmp_path / "<b>run").rename(tmp_path / "moved")
+    assert not dashboard.refresh() and "&lt;b&gt;run does not exist" in dashboard.message.value
+
+
+def test_the_layout_drawing_has_a_box_a_rank(corpus, tmp_path):
+    ax = make_trainer(corpus, tmp_path).plot_layout(wb.Layout(2, 2, 2))
+    texts = [text.get_text() for text in ax.texts]
+    assert texts[::3] == [f"rank {rank}" for rank in range(8)] and texts[-1] == "layer 2, head"
+
+
+def test_the_stepper_shows_masks_escapes_text_and_survives_a_bad_step(tmp_path):
+    texts = pd.DataFrame({"text": [f"<img src=x> 語 {text}" for text in sentences(30)]})
+    corpus = wb.Corpus.build(texts, tmp_path / "corpus", None, workers=1, vocab_size=270)
+    trainer = make_trainer(corpus, tmp_path / "run", "bert", seq_length=128)
+    stepper = trainer.browse()
+    stepper.step = 11
+    assert "step 11 does not exist" in stepper.content.value
+    stepper.step = 3
+    batch, page = trainer.batch(3), stepper.content.value
+    assert f"{(batch['labels'] != IGNORE).sum()} scored tokens" in page and "<img" not in page and "&lt;" in page
+    assert all(f"sample {sample}<" in page for sample in batch["sample"])
+    assert 'class="wb-masked" title="seen as &lt;|mask|&gt;"' in page

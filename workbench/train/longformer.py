@@ -1,0 +1,30 @@
+"""Longformer's ``input_dir``."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from workbench import store
+from workbench.corpus import Corpus
+from workbench.errors import InvalidValue, NotFound
+
+
+def open_input_dir(
+    input_dir: store.StrPath, out: store.StrPath, tokenizer: Any, **options: Any
+) -> tuple[Corpus, Corpus | None]:
+    """The training data, and the validation data if the folder has that apart.
+
+    ``train.bin`` and ``val.bin`` are opened in place. Otherwise the ``*.txt`` files, a document a line, are built into
+    ``out`` with ``Corpus.build``'s ``options``. A ``cache/`` beside text may be stale, so it serves only without text.
+    """
+    root = store.as_path("input_dir", input_dir)
+    texts = sorted(path for path in root.iterdir() if path.suffix.lower() == ".txt") if root.is_dir() else []
+    for folder in (root,) if texts else (root, root / "cache"):
+        if (folder / "train.bin").exists():
+            if tokenizer is None:
+                raise InvalidValue(f"{folder / 'train.bin'} does not record its tokenizer; set tokenizer to that.")
+            valid = Corpus.open(folder / "val.bin", tokenizer) if (folder / "val.bin").exists() else None
+            return Corpus.open(folder / "train.bin", tokenizer), valid
+    if not texts:
+        raise NotFound(f"input_dir={root} is no folder with *.txt files or a train.bin; check the path.")
+    return Corpus.build(texts, out, tokenizer, documents="line", **options), None

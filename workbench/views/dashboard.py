@@ -1,0 +1,109 @@
+"""A run, live."""
+
+from __future__ import annotations
+
+import io
+import threading
+import time
+from datetime import timedelta
+from html import escape
+from typing import TYPE_CHECKING
+
+import ipywidgets as widgets
+from matplotlib.figure import Figure
+
+from workbench.views.curves import FIGURE_SIZE, draw_run
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from workbench.train import Run
+
+_FIGURES = {
+    "loss": "loss <b>{:.3f}</b>",
+    "val_loss": "validation loss <b>{:.3f}</b>",
+    "tokens_per_second": "<b>{:,.0f}</b> tokens/s",
+    "memory_gb": "<b>{:.2f}</b> GB a rank",
+    "utilisation": "utilisation <b>{:.0%}</b>",
+}
+_BAR_STYLES = {"finished": "success", "failed": "danger", "killed": "danger", "stopped": "warning"}
+
+
+class Dashboard(widgets.VBox):
+    """It follows the run until that ends. ``refresh()`` reads the run's folder again at any time."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.bar = widgets.IntProgress(layout={"width": "220px"})
+        self.status = widgets.HTML(layout={"flex": "1", "margin": "0 12px"})
+        self.stop_button = widgets.Button(description="Stop", icon="stop", tooltip="Save this step, and stop")
+        self.figures, self.message = widgets.HTML(), widgets.HTML()
+        self.curves = widgets.Image(format="png", layout={"width": "100%"})
+        header = widgets.HBox([self.bar, self.status, self.stop_button], layout={"align_items": "center"})
+        super().__init__([header, self.figures, self.message, self.curves], layout={"max_width": "960px"})
+        self.add_class("wb-dashboard")
+        self.stop_button.on_click(lambda _: self._stop())
+        self._stopping = False
+        self._drawn: object = None
+        self._lock = threading.Lock()
+        if self.refresh():
+            threading.Thread(target=self._follow, daemon=True).start()
+
+    def __repr__(self) -> str:
+        return "Dashboard(run.plot() draws the same curves without a kernel)"
+
+    def _follow(self) -> None:
+        pause = 0.5
+        while True:
+            time.sleep(pause)
+            began = time.monotonic()
+            if self.comm is None or not threading.main_thread().is_alive() or not self.refresh():
+                return
+            pause = max(1.0, 8 * (time.monotonic() - began))  # Drawing should not take the workers' cores.
+
+    def _stop(self) -> None:
+        try:
+            self.run.stop(wait=False)
+        except Exception as error:
+            self._say(str(error))
+        else:
+            self._stopping = self.stop_button.disabled = True
+            self.refresh()
+
+    def _say(self, text: str | None) -> None:
+        style = "color:var(--jp-error-color1,#c00);white-space:pre-wrap;line-height:1.3;max-height:18em;overflow:auto"
+        self.message.value = f'<pre style="{style}">{escape(text)}</pre>' if text else ""
+
+    def refresh(self) -> bool:
+        """Returns whether the run is still going."""
+        with self._lock:
+            try:
+                return self._show()
+            except Exception as error:  # The folder may have been moved or replaced.
+                self._say(str(error))
+                return False
+
+    def _show(self) -> bool:
+        run = self.run
+        running, state, step, steps, left = run.running, run.state, run.step, run.config.train_steps, run.seconds_left
+        self._stopping &= running
+        self.bar.max, self.bar.value, self.bar.bar_style = steps, step, _BAR_STYLES.get(state, "")
+        parts = [f"<b>{'stopping' if self._stopping else escape(state)}</b>", f"step {step:,} of {steps:,}"]
+        if left is not None:
+            parts.append(f"{timedelta(seconds=round(left))} left")
+        self.status.value = " · ".join(parts)
+        self.stop_button.disabled = self._stopping or not running
+        self._say(run.error)
+        self._draw(run.metrics, steps)
+        return running
+
+    def _draw(self, metrics: pd.DataFrame, steps: int) -> None:
+        if self._drawn == (drawn := (len(metrics), metrics.loss.sum(), steps)):
+            return
+        self._drawn = drawn
+        known = {name: values.iloc[-1] for name in _FIGURES if len(values := metrics[name].dropna())}
+        self.figures.value = " · ".join(_FIGURES[name].format(value) for name, value in known.items())
+        figure, picture = Figure(FIGURE_SIZE, layout="constrained"), io.BytesIO()
+        draw_run(figure, metrics, steps)
+        figure.savefig(picture, format="png", dpi=110)
+        self.curves.value = picture.getvalue()
