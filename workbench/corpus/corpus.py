@@ -12,7 +12,7 @@ import numpy as np
 from workbench import launch, store
 from workbench.corpus.building import Settings, build_corpus
 from workbench.corpus.reading import Options
-from workbench.corpus.splitting import held_out
+from workbench.corpus.splitting import held_out, mix
 from workbench.corpus.storage import Storage
 from workbench.corpus.tokenizer import Tokenizer
 from workbench.errors import InvalidValue, check_bool, check_float, check_id, check_int
@@ -202,6 +202,11 @@ class Corpus:
 
     def _keys(self) -> np.ndarray:
         return self._storage.keys if self._ids is None else self._storage.keys[self._ids]
+
+    def _groups(self, name: str) -> np.ndarray:
+        """A number per document that only its group shares. Without groups, each document is one."""
+        keys, scope = (self._keys(), name) if self._storage.grouped else (self.ids, self._storage.fingerprint)
+        return mix(keys, int(store.fingerprint(scope)[:16], 16))
 
     def split(self, fraction: float = 0.05, seed: int = 0) -> tuple[Corpus, Corpus]:
         """Training and validation views, neither empty. Copies, and documents of one group, land on one side."""

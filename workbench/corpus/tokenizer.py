@@ -36,7 +36,9 @@ class Tokenizer:
         self.backend = backend
         self._roles: dict[str, str] = {}
         declared = declared or {}
-        for role, usual in _ROLES.items():
+        added = {token.content for token in backend.get_added_tokens_decoder().values()}
+        for role, spellings in _ROLES.items():
+            usual = sorted(spellings, key=lambda token: token not in added)  # RoBERTa has a plain <|endoftext|> too.
             for token in (declared.get(role), declared.get(_SYNONYMS.get(role, role)), *usual):
                 token = token.get("content") if isinstance(token, dict) else token
                 if isinstance(token, str) and backend.token_to_id(token) is not None:
@@ -140,6 +142,17 @@ class Tokenizer:
         text: str = self.backend.decode(np.asarray(ids, np.int64).tolist(), skip_special_tokens=False)
         return text
 
+    def pieces(self, ids: Sequence[int] | np.ndarray) -> list[str]:
+        """Each token's part of the decoded text. A character that spans tokens goes to the last of them."""
+        tokens, stream = np.asarray(ids, np.int64).tolist(), decoders.DecodeStream(skip_special_tokens=False)
+        try:
+            pieces = [stream.step(self.backend, token) or "" for token in tokens]
+        except Exception:  # Some decoders revise text that they have already given.
+            return [self.decode([token]) for token in tokens]
+        if pieces and not pieces[-1]:
+            pieces[-1] = self.decode(tokens)[sum(map(len, pieces)) :]
+        return pieces
+
     def __repr__(self) -> str:
         return f"Tokenizer({type(self.backend.model).__name__}, vocab_size={self.vocab_size:_})"
 
@@ -168,8 +181,8 @@ def _byte_pairs(vocabulary: Path, merges: Path) -> tokenizers.Tokenizer:
     if not merges.is_file():
         raise InvalidValue(f"{vocabulary} needs its merges, and {merges} is missing; pass tokenizer=(vocab, merges).")
     backend = _byte_level(models.BPE.from_file(str(vocabulary), str(merges)))
-    usual = [token for spellings in _ROLES.values() for token in spellings]
-    backend.add_special_tokens([token for token in usual if backend.token_to_id(token) is not None])
+    known = ([token for token in usual if backend.token_to_id(token) is not None] for usual in _ROLES.values())
+    backend.add_special_tokens([min(tokens, key=backend.token_to_id) for tokens in known if tokens])
     return backend
 
 

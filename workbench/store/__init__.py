@@ -1,7 +1,7 @@
 """Folders with a manifest: fingerprints, atomic writes, resumable shards, one writer at a time."""
 
 from workbench.store.arrays import ArrayWriter, Strings, StringsWriter, join_arrays
-from workbench.store.build import Build, Plan, build, writer_lock
+from workbench.store.build import Build, Plan, build, refuse_changed, remove, writer_lock
 from workbench.store.files import (
     StrPath,
     as_path,
@@ -13,7 +13,7 @@ from workbench.store.files import (
     require_space,
     write_json,
 )
-from workbench.store.folder import MANIFEST, STAGING, Folder, is_result, open_folder, verify
+from workbench.store.folder import MANIFEST, STAGING, Folder, is_result, open_folder, read_manifest, verify
 
 __all__ = [
     "MANIFEST",
@@ -35,6 +35,9 @@ __all__ = [
     "load_array",
     "open_folder",
     "read_json",
+    "read_manifest",
+    "refuse_changed",
+    "remove",
     "require_space",
     "verify",
     "write_json",

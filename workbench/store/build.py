@@ -16,7 +16,7 @@ import errno
 import json
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -158,6 +158,14 @@ class Build:
         _publish(self.root)
 
 
+def _delete(root: Path, names: Iterable[str]) -> None:
+    for name in names:
+        (root / name).unlink(missing_ok=True)
+        for parent in Path(name).parents[:-1]:
+            with suppress(OSError):
+                (root / parent).rmdir()
+
+
 def _publish(root: Path) -> None:
     """Move a staged result into place. It can be repeated from any point, so a kill only delays it."""
     staging = root / STAGING
@@ -166,11 +174,7 @@ def _publish(root: Path) -> None:
     if (root / MANIFEST).exists():
         (root / MANIFEST).replace(staging / _REPLACED)
     with suppress(WorkbenchError):
-        for name in read_manifest(staging / _REPLACED).files.keys() - new.files.keys():
-            (root / name).unlink(missing_ok=True)
-            for parent in Path(name).parents[:-1]:
-                with suppress(OSError):
-                    (root / parent).rmdir()
+        _delete(root, read_manifest(staging / _REPLACED).files.keys() - new.files.keys())
     for name in (*new.files, MANIFEST):
         if (staging / name).exists():
             (root / name).parent.mkdir(parents=True, exist_ok=True)
@@ -301,3 +305,15 @@ def build(out: StrPath, plan: Plan, *, overwrite: bool = False, assist: bool = F
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
             raise WorkbenchError(f"The disk of {root} is full; free some space, and run again to resume.") from error
+
+
+def remove(root: Path) -> None:
+    """Delete a result, finished or not. Files that the workbench did not write stay, and so does their folder."""
+    with suppress(WorkbenchError):
+        names = read_manifest(root / MANIFEST).files
+        (root / MANIFEST).unlink()
+        _delete(root, names)
+    shutil.rmtree(root / STAGING, ignore_errors=True)
+    (root / _LOCK).unlink(missing_ok=True)
+    with suppress(OSError):
+        root.rmdir()

@@ -99,3 +99,9 @@ def open_reader(path: Path, options: Options) -> Reader:
 def read_records(path: Path, options: Options) -> Iterator[Records]:
     """Stream one file from start to end."""
     return open_reader(path, options).read()
+
+
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """A whole small file, decoded as a corpus file would be."""
+    reader = TextReader(path, Options(documents="file", encoding=encoding), markdown=False, stem="")
+    return next(reader.read()).columns["text"][0]

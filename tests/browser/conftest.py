@@ -1,0 +1,141 @@
+"""A real JupyterLab on loopback, driven by a real Chromium.
+
+def test_it(lab):
+    page = lab.run(["import workbench as wb", "..."])     # or the path of a notebook
+    page.locator(".wb-live").click()
+    assert lab.evaluate("widget.sample_id") == "3"        # what the kernel prints
+    lab.screenshot("name")                                # both themes, into $WORKBENCH_SCREENSHOTS if it is set
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+import uuid
+from pathlib import Path
+
+import nbformat
+import pytest
+
+KERNEL = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
+SETTINGS = {
+    "notebook-extension/tracker": {"windowingMode": "none"},
+    "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+}
+
+
+class Lab:
+    def __init__(self, server, page):
+        self.root, self._url, self._token = server
+        self.page = page
+        self.errors = []
+        page.on("pageerror", lambda error: self.errors.append(str(error)))
+
+    def open(self, notebook):
+        name = f"{uuid.uuid4().hex[:8]}.ipynb"
+        if isinstance(notebook, Path):
+            shutil.copy(notebook, self.root / name)
+        else:
+            cells = [nbformat.v4.new_code_cell(code) for code in notebook]
+            kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
+            nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), self.root / name)
+        self.page.goto(f"{self._url}lab/workspaces/{name[:8]}/tree/{name}?token={self._token}")
+        self.page.wait_for_function(f"{KERNEL}?.connectionStatus === 'connected' && {KERNEL}.status === 'idle'")
+        self.page.evaluate("jupyterapp.shell.collapseLeft()")
+        return self.page
+
+    def run(self, notebook):
+        self.open(notebook)
+        self.page.evaluate("jupyterapp.commands.execute('notebook:run-all-cells').then(() => null)")
+        assert self.page.locator("[data-mime-type='application/vnd.jupyter.error']").all_inner_texts() == []
+        return self.page
+
+    def evaluate(self, code):
+        """Run code in the kernel, and return what its last line gives, printed."""
+        *statements, last = code.split("\n")
+        return self.page.evaluate(
+            f"""async (code) => {{
+                const future = {KERNEL}.requestExecute({{code}});
+                let text = "";
+                future.onIOPub = ({{content}}) => text += content.text ?? content.evalue ?? "";
+                await future.done;
+                return text.trim();
+            }}""",
+            "\n".join([*statements, f"print({last})"]),
+        )
+
+    def theme(self, name):
+        theme = f"JupyterLab {name.capitalize()}"
+        self.page.evaluate("(theme) => jupyterapp.commands.execute('apputils:change-theme', {theme})", theme)
+        self.page.wait_for_selector(f"body[data-jp-theme-name='{theme}']", state="attached")
+        self.page.wait_for_selector("#jupyterlab-splash", state="detached")
+
+    def screenshot(self, name, selector=".wb-live", themes=("dark", "light")):
+        if folder := os.environ.get("WORKBENCH_SCREENSHOTS"):
+            self.page.mouse.move(0, 0)
+            for theme in themes:
+                self.theme(theme)
+                self.page.locator(selector).last.screenshot(path=Path(folder, f"{name}-{theme}.png"))
+
+
+@pytest.fixture(scope="session")
+def lab_server(chromium, tmp_path_factory):
+    home = tmp_path_factory.mktemp("lab")
+    (root := home / "root").mkdir()
+    for name, settings in SETTINGS.items():
+        file = home / "settings" / "@jupyterlab" / f"{name}.jupyterlab-settings"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(settings))
+    folders = {f"JUPYTER_{name}_DIR": name.lower() for name in ("CONFIG", "DATA", "RUNTIME")}
+    folders |= {"JUPYTERLAB_SETTINGS_DIR": "settings", "JUPYTERLAB_WORKSPACES_DIR": "workspaces"}
+    folders |= {"WORKBENCH_DATA": "results", "IPYTHONDIR": "ipython"}
+    environment = os.environ | {name: str(home / folder) for name, folder in folders.items()}
+    del environment["MPLBACKEND"]
+    command = [
+        *(sys.executable, "-m", "jupyterlab", "--no-browser", "--ip=127.0.0.1", "--port=0", "--allow-root"),
+        *("--expose-app-in-browser", "--LabApp.news_url=None", "--LabApp.extension_manager=readonly"),
+        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+    ]
+    with (home / "server.log").open("w") as log:
+        server = subprocess.Popen(command, cwd=root, env=environment, stdout=log, stderr=log)
+    try:
+        deadline = time.monotonic() + 120
+        while "is running at" not in (home / "server.log").read_text():
+            assert server.poll() is None and time.monotonic() < deadline, (home / "server.log").read_text()
+            time.sleep(0.1)
+        info = json.loads(next((home / "runtime").glob("jpserver-*.json")).read_text())
+        yield root, info["url"], info["token"]
+    finally:
+        server.terminate()
+        server.wait(30)
+
+
+@pytest.fixture(scope="session")
+def browser(chromium):
+    from playwright.sync_api import expect, sync_playwright
+
+    expect.set_options(timeout=60_000)
+    quiet = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+    with sync_playwright() as playwright:
+        launched = playwright.chromium.launch(executable_path=chromium, args=quiet)
+        yield launched
+        launched.close()
+
+
+@pytest.fixture
+def page(browser):
+    """A page that can load nothing but local files and loopback."""
+    context = browser.new_context(viewport={"width": 1240, "height": 1500})
+    context.set_default_timeout(90_000)
+    context.route(lambda url: not url.startswith(("http://127.0.0.1", "file:")), lambda route: route.abort())
+    yield context.new_page()
+    context.close()
+
+
+@pytest.fixture
+def lab(lab_server, page):
+    session = Lab(lab_server, page)
+    yield session
+    page.evaluate("window.jupyterapp?.serviceManager.sessions.shutdownAll()")

@@ -1,0 +1,36 @@
+"""The ``workbench`` command. Each subcommand is a module with ``add_arguments`` and ``main``."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+
+import workbench
+from workbench.errors import WorkbenchError
+
+_COMMANDS = {
+    "init": "copy the notebooks into a folder",
+    "run": "run a notebook through papermill, with its parameters checked",
+    "convert": "reshard or convert a checkpoint",
+    "doctor": "show versions and devices, and try a two-rank job",
+}
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="workbench")
+    parser.add_argument("--version", action="version", version=workbench.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        module = importlib.import_module(f"workbench.cli.{name}")
+        command = commands.add_parser(name, help=summary, description=summary)
+        module.add_arguments(command)
+        command.set_defaults(_main=module.main)
+    parsed = parser.parse_args(arguments)
+    try:
+        return int(parsed._main(parsed))
+    except WorkbenchError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,41 @@
+"""``workbench init``: copy the notebooks to where the user works."""
+
+from __future__ import annotations
+
+import argparse
+import shutil
+from pathlib import Path
+
+from workbench.errors import InvalidValue
+
+
+def shipped_notebooks() -> Path:
+    """Inside an installed package, or beside it in a checkout."""
+    package = Path(__file__).parents[1]
+    return package / "notebooks" if (package / "notebooks").is_dir() else package.parent / "notebooks"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="DIR", type=Path, help="files that exist there are kept as they are")
+
+
+def main(args: argparse.Namespace) -> int:
+    source = shipped_notebooks()
+    copied = 0
+    for file in sorted(source.rglob("*")):
+        relative = file.relative_to(source)
+        if not file.is_file() or any(part.startswith(".") for part in relative.parts):
+            continue
+        target = args.folder / relative
+        if target.exists():
+            if target.read_bytes() != file.read_bytes():
+                print(f"Kept your {target}")
+            continue
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, target)
+        except OSError as error:
+            raise InvalidValue(f"{target} cannot be written ({error.strerror}); choose another folder.") from None
+        copied += 1
+    print(f"Copied {copied} files into {args.folder}. Start with quickstart.ipynb.")
+    return 0

@@ -1,0 +1,40 @@
+"""``workbench run``: papermill, with parameter names checked."""
+
+from __future__ import annotations
+
+import argparse
+import shlex
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("notebook", metavar="NOTEBOOK", help="a file, or the name of a shipped notebook")
+    parser.add_argument("output", metavar="OUTPUT", nargs="?", type=Path, help="default: NAME.out.ipynb, here")
+    pair = {"nargs": 2, "action": "append", "default": [], "metavar": ("NAME", "VALUE")}
+    parser.add_argument("-p", "--parameters", help="a value, typed like the parameter's default", **pair)  # type: ignore[arg-type]
+    parser.add_argument("-r", "--parameters_raw", help="a value that stays a string", **pair)  # type: ignore[arg-type]
+    parser.add_argument("-f", "--parameters_file", action="append", default=[], type=Path, help="a YAML file")
+    parser.add_argument("-y", "--parameters_yaml", action="append", default=[], help="YAML on the command line")
+    parser.add_argument("-q", "--quiet", action="store_true", help="do not repeat what the cells print")
+
+
+def main(args: argparse.Namespace) -> int:
+    from workbench.cli.init import shipped_notebooks
+    from workbench.notebook import parameters, running
+
+    path = Path(args.notebook)
+    shipped = shipped_notebooks() / f"{path.stem}.ipynb"
+    if not path.is_file() and path.name == args.notebook and shipped.is_file():
+        path = shipped
+    declared = parameters.declared(path)
+    values: dict[str, object] = {}
+    for file in args.parameters_file:
+        values |= parameters.from_file(file, declared)
+    for text in args.parameters_yaml:
+        values |= parameters.from_yaml(text, declared, "-y")
+    values |= {name: parameters.from_text(name, text, declared) for name, text in args.parameters}
+    values |= dict(args.parameters_raw)
+    output = args.output or Path(f"{path.stem}.out.ipynb")
+    running.run_notebook(path, output, values, echo=not args.quiet)
+    print(f"Saved {output}. Open it with: jupyter lab {shlex.quote(str(output))}")
+    return 0

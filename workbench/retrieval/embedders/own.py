@@ -1,0 +1,66 @@
+"""The user's own embedder: a function from a list of texts to vectors, or an object with ``embed`` or ``encode``."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from workbench import store
+from workbench.errors import InvalidValue
+from workbench.retrieval.embedders.base import Embedder
+
+
+class OwnEmbedder(Embedder):
+    type = "own"
+    shard_rows = 2048
+
+    def __init__(self, source: Any, probes: Sequence[str] = ()) -> None:
+        self.source = source
+        self.name = getattr(source, "__name__", type(source).__name__)
+        self._probes = probes or ("The quick brown fox jumps over the lazy dog.", "one 2 three")
+        self._embed: Any = getattr(source, "embed", None) or getattr(source, "encode", source)
+        if not callable(self._embed):
+            raise InvalidValue(
+                f"embedder={source!r:.200} is not valid; give 'tfidf', a hub name, a folder, or a function from a list "
+                "of texts to an array with a row for each."
+            )
+
+    def probing(self, texts: Sequence[str]) -> Embedder:
+        return OwnEmbedder(self.source, texts)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Code has no content to hash, so it is told by its ``fingerprint`` attribute, or by what it gives."""
+        if (declared := getattr(self.source, "fingerprint", None)) is not None:
+            return store.fingerprint(str(declared))
+        vectors = self.embed(self._probes)
+        scale = float(np.abs(vectors).max()) or 1.0
+        return store.fingerprint(f"{scale:.3g}", np.round(vectors / scale * 50).astype(np.int8))
+
+    def embed(self, texts: Sequence[str], *, queries: bool = False, batch_size: int = 128) -> np.ndarray:
+        function = getattr(self.source, "embed_queries", self._embed) if queries else self._embed
+        parts: list[np.ndarray] = []
+        for start in range(0, len(texts), batch_size):
+            batch = list(texts[start : start + batch_size])
+            result = function(batch)
+            vectors = np.asarray(result.detach().float().cpu() if hasattr(result, "detach") else result)
+            uneven = bool(parts) and vectors.shape[1:] != parts[0].shape[1:]
+            if vectors.ndim != 2 or len(vectors) != len(batch) or vectors.dtype.kind not in "fiub" or uneven:
+                raise InvalidValue(
+                    f"The embedder {self.name} gave {vectors.dtype} of shape {vectors.shape} for {len(batch)} texts; "
+                    "it must give numbers, a row for each text, always of one dimension."
+                )
+            parts.append(vectors.astype(np.float32))
+        vectors = np.concatenate(parts)
+        if not np.isfinite(vectors).all():
+            text = texts[int(np.flatnonzero(~np.isfinite(vectors).all(1))[0])]
+            raise InvalidValue(f"The embedder {self.name} gave NaN or infinity for {text[:80]!r}; make it finite.")
+        return vectors
+
+    def tokenize(self, text: str) -> list[int]:
+        if hasattr(getattr(self.source, "tokenizer", None), "backend_tokenizer"):
+            return list(self.source.tokenizer.encode(text, add_special_tokens=False))
+        return list(self.source.tokenize(text)) if hasattr(self.source, "tokenize") else super().tokenize(text)

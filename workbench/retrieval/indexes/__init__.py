@@ -1,0 +1,30 @@
+"""What finds the nearest rows: exact search, any faiss index, BM25, or the user's own."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from workbench.retrieval.indexes.approximate import FaissIndex, automatic_factory
+from workbench.retrieval.indexes.base import Database, Found, Index, Queries, search_allowed
+from workbench.retrieval.indexes.bm25 import Bm25Index
+from workbench.retrieval.indexes.exact import ExactIndex
+from workbench.retrieval.indexes.own import OWN, OwnIndex
+
+__all__ = ["Database", "Found", "Index", "Queries", "as_index", "search_allowed", "stored_index"]
+
+_EXACT_UP_TO_ROWS = 100_000
+
+
+def as_index(index: Any, rows: int) -> Index:
+    """An index that is not built yet, for a database of ``rows``."""
+    if index is None or (isinstance(index, str) and index.lower() == "auto"):
+        index = "exact" if rows <= _EXACT_UP_TO_ROWS else automatic_factory(rows)
+    if not isinstance(index, str):
+        return OwnIndex(index)
+    named = {"exact": ExactIndex, "bm25": Bm25Index}.get(index.lower())
+    return named() if named else FaissIndex(index)
+
+
+def stored_index(name: str, rows: int) -> Index:
+    """The index that a manifest names. Exact search stands in for a user's own, which is not stored."""
+    return as_index("exact" if name.startswith(OWN) else name, rows)

@@ -1,0 +1,115 @@
+"""What the builders ask of an index, and the search that passes over forbidden rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from workbench.retrieval.blocks import Blocks
+
+Found = tuple[np.ndarray, np.ndarray]  # Scores and rows, (query, k), best first. A missing row is -1.
+_MOST_CANDIDATES = 1 << 22
+
+
+@dataclass(frozen=True)
+class Queries:
+    """Whichever forms the index uses."""
+
+    vectors: np.ndarray | None = None
+    texts: list[str] | None = None
+
+    def __len__(self) -> int:
+        return len(self.texts or []) if self.vectors is None else len(self.vectors)
+
+    def take(self, rows: np.ndarray) -> Queries:
+        return Queries(
+            None if self.vectors is None else self.vectors[rows],
+            None if self.texts is None else [self.texts[row] for row in rows],
+        )
+
+
+@dataclass(frozen=True)
+class Database:
+    """What is searched. ``vectors`` is a memory map, and absent if the index does not use it."""
+
+    blocks: Blocks
+    vectors: Any = None
+
+
+class Index:
+    """Made from a name, then ``save``d once and ``load``ed by whoever searches. Picklable until it is loaded."""
+
+    name: str
+    uses_vectors = True
+    uses_texts = False
+
+    def check(self, rows: int) -> None:
+        """Refuse a database of this size, before any work."""
+
+    def save(self, database: Database, folder: Path, seed: int) -> dict[str, Any]:
+        """Build into ``folder``. Returns a JSON summary, which has ``recall`` if the index is approximate."""
+        return {}
+
+    def load(self, database: Database, folder: Path, summary: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def search(self, queries: Queries, k: int) -> Found:
+        raise NotImplementedError
+
+    def unloaded(self) -> Index:
+        """The same index without what ``save`` or ``load`` put into memory, to send to workers."""
+        return type(self)()
+
+    def default_workers(self, queries: int) -> int:
+        """One process, where the search already uses every core."""
+        return 1
+
+    def tokenize(self, text: str) -> list[int]:
+        """The word ids of an index that needs no embedder."""
+        raise NotImplementedError
+
+
+def best_first(scores: np.ndarray, rows: np.ndarray, k: int) -> Found:
+    """The ``k`` best of each query's candidates, ties broken by row, padded with -1."""
+    scores = np.where(rows >= 0, scores, -np.inf).astype(np.float32)
+    order = np.lexsort((rows, -scores), axis=1)[:, :k]
+    padding = ((0, 0), (0, k - order.shape[1]))
+    return (
+        np.pad(np.take_along_axis(scores, order, 1), padding, constant_values=-np.inf),
+        np.pad(np.take_along_axis(rows, order, 1).astype(np.int64), padding, constant_values=-1),
+    )
+
+
+def rerank(vectors: np.ndarray, queries: np.ndarray, rows: np.ndarray, k: int) -> Found:
+    """Score candidates exactly. A score does not depend on the batch, so equal vectors tie, and ties go by row."""
+    scores = np.empty(rows.shape, np.float32)
+    step = max(1, (1 << 18) // max(1, rows.shape[1] * vectors.shape[1]))
+    plain = np.asarray(vectors)
+    for start in range(0, len(rows), step):
+        part = slice(start, start + step)
+        gathered = plain.take(rows[part], axis=0, mode="clip").astype(np.float32, copy=False)
+        scores[part] = np.einsum("qcd,qd->qc", gathered, queries[part])
+    return best_first(scores, rows, k)
+
+
+def search_allowed(
+    index: Index, size: int, queries: Queries, k: int, allowed: Callable[[np.ndarray, np.ndarray], np.ndarray]
+) -> Found:
+    """The best ``k`` rows for which ``allowed(query numbers, rows)`` holds, asking for more until there are enough."""
+    scores, rows = np.full((len(queries), k), -np.inf, np.float32), np.full((len(queries), k), -1)
+    todo, fetch = np.arange(len(queries)), k + max(8, k // 2)
+    if queries.vectors is not None and not index.uses_texts:
+        todo = todo[queries.vectors.any(1)]  # A zero vector is equally near to everything.
+    while len(todo):
+        fetch, short = min(fetch, size), []
+        for part in np.array_split(todo, min(len(todo), -(-len(todo) * fetch // _MOST_CANDIDATES))):
+            found_scores, found = index.search(queries.take(part), fetch)
+            kept = np.where((found >= 0) & allowed(part, np.maximum(found, 0)), found, -1)
+            scores[part], rows[part] = best_first(found_scores, kept, k)
+            short.append(part[(rows[part, -1] < 0) & (found >= 0).all(1) & (fetch < size)])
+        todo, fetch = np.concatenate(short), fetch * 4
+    return scores, rows

@@ -1,0 +1,110 @@
+"""What the inspector reads from a folder, whoever wrote it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from workbench.corpus import Tokenizer
+from workbench.errors import InvalidValue, check_int
+from workbench.retrieval.embedders import Embedder
+
+
+def check_seq_length(seq_length: object, chunk_length: int) -> int:
+    length = check_int("seq_length", seq_length)
+    if length % chunk_length:
+        lower = max(1, length // chunk_length) * chunk_length
+        raise InvalidValue(
+            f"seq_length={length} is not a multiple of chunk_length={chunk_length}; choose {lower} or "
+            f"{lower + chunk_length}."
+        )
+    return length
+
+
+@dataclass(frozen=True)
+class Chunks:
+    """Database chunks, for ids of any shape. Id -1 gives padding from no dataset."""
+
+    tokens: np.ndarray  # (..., token), padded with the end token
+    mask: np.ndarray  # (..., token), true where real
+    dataset: np.ndarray
+    document: np.ndarray
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A sample, with the neighbours that it may use. ``tokens`` runs on for one more chunk, where there is one."""
+
+    dataset: int
+    tokens: np.ndarray  # (chunk + 1, token)
+    mask: np.ndarray  # (chunk + 1, token), true where real
+    documents: np.ndarray  # (chunk + 1,), the document in which each chunk starts; -1 for padding
+    doc_ids: np.ndarray  # the documents that the first seq_length + 1 tokens touch
+    neighbors: np.ndarray  # (chunk, neighbour), database ids, best first; -1 where missing
+    scores: np.ndarray  # (chunk, neighbour), NaN where missing or not stored
+
+
+class Backend(ABC):
+    path: Path
+    chunk_length: int
+    seq_length: int
+    end_token: int
+    datasets: list[tuple[float, str]]  # The database's, as (weight, name).
+
+    @property
+    @abstractmethod
+    def tokenizer(self) -> Tokenizer: ...
+
+    @property
+    @abstractmethod
+    def num_chunks(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def num_neighbors(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def splits(self) -> tuple[str, ...]: ...
+
+    @abstractmethod
+    def chunks(self, ids: np.ndarray) -> Chunks: ...
+
+    @abstractmethod
+    def with_continuation(self, ids: np.ndarray) -> np.ndarray:
+        """(..., 2): the chunks that the folder's format reads for a neighbour. They may be wrong ones."""
+
+    @abstractmethod
+    def document_chunks(self, chunk: int) -> range:
+        """The database ids of this chunk's document."""
+
+    @abstractmethod
+    def title(self, split: str, dataset: int, document: int) -> str: ...
+
+    @abstractmethod
+    def dataset_name(self, split: str, dataset: int) -> str: ...
+
+    @abstractmethod
+    def num_samples(self, split: str) -> int: ...
+
+    @abstractmethod
+    def sample(self, split: str, index: int) -> Sample: ...
+
+    @abstractmethod
+    def embedder_tokens(self, text: str) -> list[int]: ...
+
+    @abstractmethod
+    def search(self, texts: list[str], k: int) -> tuple[np.ndarray, np.ndarray]:
+        """Scores and database ids, (text, k)."""
+
+    @abstractmethod
+    def lend(self, embedder: Embedder | None, device: str) -> None:
+        """Use this embedder for ``search``, instead of the one that the folder names."""
+
+    @abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """Settings and counts that cost nothing to read."""

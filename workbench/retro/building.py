@@ -1,0 +1,268 @@
+"""``build_retro``: the stages from a corpus to every chunk's neighbours."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from workbench import launch, store
+from workbench.corpus import Blend, Corpus, as_blend
+from workbench.errors import InvalidValue, NotFound, WorkbenchError, check_bool, check_choice, check_float, check_int
+from workbench.retrieval import Embeddings, IndexBuilder
+from workbench.retrieval.blocks import sample_rows
+from workbench.retrieval.embedders import Embedder, as_embedder
+from workbench.retrieval.indexes import Index, as_index
+from workbench.retro.backend import check_seq_length
+from workbench.retro.chunks import ChunkTable, Part, build_chunks
+from workbench.retro.inspector import RetroInspector
+from workbench.retro.project import SPLITS, STAGES, Project
+from workbench.retro.search import Side, build_index, build_neighbors
+
+
+def build_retro(
+    corpus: Corpus | Blend,
+    out: store.StrPath,
+    chunk_length: int = 64,
+    seq_length: int = 512,
+    valid_fraction: float = 0.05,
+    embedder: Any = "tfidf",
+    index: Any = "auto",
+    num_neighbors: int = 20,
+    seed: int = 0,
+    *,
+    valid: Corpus | Blend | None = None,
+    stages: str | Sequence[str] | None = None,
+    workers: int | None = None,
+    batch_size: int = 128,
+    device: str = "auto",
+    nodes: launch.Nodes | None = None,
+    overwrite: bool = False,
+) -> RetroInspector:
+    """Cut a corpus into chunks, embed them, index the training chunks, and store every chunk's neighbours.
+
+    Each stage resumes where it stopped. With ``overwrite`` only the stages that a change affects are built again.
+
+    Args:
+        seq_length: The default length of a sample, a multiple of ``chunk_length``. No stage depends on it.
+        embedder: ``"tfidf"``, a hub name or folder of an encoder, or a function from a list of texts to an array.
+        index: ``"auto"``, ``"exact"``, ``"bm25"``, a faiss factory string, or an object with ``build(vectors)`` and
+            ``search(queries, k)``.
+        valid: Validation text, instead of a split of ``corpus``.
+        stages: Run only these of ``"chunk"``, ``"embed"``, ``"index"`` and ``"query"``.
+        nodes: Share the work with other machines that make the same call on a shared folder.
+    """
+    root, overwrite = store.as_path("out", out), check_bool("overwrite", overwrite)
+    chunk_length, seed = check_int("chunk_length", chunk_length, 2), check_int("seed", seed, 0)
+    blend = as_blend(corpus)
+    defaults = {
+        "seq_length": check_seq_length(seq_length, chunk_length),
+        "weights": {name: weight for name, (_, weight) in blend.parts.items()},
+    }
+    fraction = check_float("valid_fraction", valid_fraction, 0, 1) if valid is None else None
+    parts = _parts(blend, valid, fraction, seed)
+    rows = {split: sum(int(part.chunk_counts(chunk_length).sum()) for part in parts[split]) for split in SPLITS}
+    for split, parameter in zip(SPLITS, ("corpus", "valid"), strict=True):
+        if rows[split] == 0:
+            raise InvalidValue(
+                f"{parameter} holds no text; pass a corpus with at least one document that is not empty."
+            )
+    searcher = as_index(index, rows["train"])
+    searcher.check(rows["train"])
+    first = parts["train"][0]
+    probes = [first.corpus.text(int(i))[:500] for i in first.documents[sample_rows(len(first.documents), 4, 0)]]
+    pipeline = _Pipeline(
+        parts,
+        as_embedder(embedder).probing([text for text in probes if text]) if searcher.uses_vectors else None,
+        searcher,
+        chunk_length,
+        check_int("num_neighbors", num_neighbors),
+        seed,
+        None if workers is None else check_int("workers", workers),
+        check_int("batch_size", batch_size),
+        check_choice("device", device, ("auto", "cpu", "cuda")),
+        nodes or launch.Nodes(),
+        overwrite,
+    )
+    planned = Project(root, pipeline.plan(fraction), defaults)
+    names = [stages] if isinstance(stages, str) else STAGES if stages is None else stages
+    if not (asked := {check_choice("stages", name, STAGES) for name in names}):
+        raise InvalidValue(f"stages is empty; name some of {', '.join(STAGES)}, or pass None for all.")
+    last = max(map(STAGES.index, asked))
+    wanted = [stage for stage in planned.stages if STAGES.index(stage) <= last]
+    if overwrite or not _is_finished(planned, wanted):
+        _build(planned, wanted, asked, pipeline)
+    inspector = RetroInspector(root)
+    inspector._backend.lend(pipeline.embedder, device)
+    return inspector
+
+
+def _parts(blend: Blend, valid: Corpus | Blend | None, fraction: float | None, seed: int) -> dict[str, list[Part]]:
+    held_out = None if valid is None else as_blend(valid, "valid")
+    corpora = [corpus for data in (blend, held_out) if data for corpus, _ in data.parts.values()]
+    tokenizers = [corpus._require_tokenizer() for corpus in corpora]
+    if tokenizers[0].eod_id is None:
+        raise InvalidValue("Retro pads with the end token, and this tokenizer has none; declare its eos_token.")
+    if len(tokenizers) > 1 and len({tokenizer.fingerprint for tokenizer in tokenizers}) > 1:
+        raise InvalidValue("valid has another tokenizer than the corpus; build it with tokenizer=corpus.tokenizer.")
+    if held_out is None:
+        assert fraction is not None
+        sides = blend.split(fraction, seed)
+        return {
+            split: [
+                Part(name, corpus, np.searchsorted(corpus.ids, side.parts[name][0].ids if name in side.parts else []))
+                for name, (corpus, _) in blend.parts.items()
+            ]
+            for split, side in zip(SPLITS, sides, strict=True)
+        }
+    for train, _ in blend.parts.values():
+        for other, _ in held_out.parts.values():
+            if train.path == other.path and len(shared := np.intersect1d(train.ids, other.ids)):
+                raise InvalidValue(
+                    f"{len(shared):,} documents of valid are in the corpus too, and would retrieve themselves; pass "
+                    "the two sides of corpus.split(), or leave valid out."
+                )
+    return {
+        split: [Part(name, corpus, np.arange(len(corpus))) for name, (corpus, _) in side.parts.items()]
+        for split, side in zip(SPLITS, (blend, held_out), strict=True)
+    }
+
+
+@dataclass(frozen=True)
+class _Pipeline:
+    parts: dict[str, list[Part]]
+    embedder: Embedder | None
+    index: Index
+    chunk_length: int
+    num_neighbors: int
+    seed: int
+    workers: int | None
+    batch_size: int
+    device: str
+    nodes: launch.Nodes
+    overwrite: bool
+
+    def plan(self, fraction: float | None) -> dict[str, dict[str, Any]]:
+        sources = (
+            {"train": "the corpus", "valid": "the validation corpus"} if fraction is None else {"train": "the corpus"}
+        )
+        corpora = {
+            label: store.fingerprint([(part.name, part.corpus.fingerprint) for part in self.parts[split]])
+            for split, label in sources.items()
+        }
+        decided_by: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+            "chunk": ({"chunk_length": self.chunk_length, "valid_fraction": fraction, "seed": self.seed}, corpora)
+        }
+        if self.embedder is not None:
+            name = Path(self.embedder.name).name
+            decided_by["embed"] = ({"embedder": name}, {"the embedder": self.embedder.fingerprint})
+        decided_by["index"] = ({"index": self.index.name}, {})
+        decided_by["query"] = ({"num_neighbors": self.num_neighbors}, {})
+        stages, digest = {}, ""
+        for stage, (parameters, inputs) in decided_by.items():
+            digest = store.fingerprint(digest, parameters, inputs)
+            stages[stage] = {"folder": f"{stage}-{digest[:12]}", "parameters": parameters, "inputs": inputs}
+        return stages
+
+    def _side(self, project: Project, split: str) -> Side:
+        return Side(
+            ChunkTable(project.folder("chunk", split)), project.folder("embed", split) if self.embedder else None
+        )
+
+    def run(self, stage: str, project: Project) -> None:
+        shared = {"overwrite": self.overwrite, "assist": self.nodes.rank > 0}
+        if stage == "index":
+            build_index(self.index, self._side(project, "train"), project.folder(stage), self.seed, **shared)
+            return
+        for split in SPLITS:
+            out = project.folder(stage, split)
+            if stage == "chunk":
+                build_chunks(self.parts[split], self.chunk_length, out, **shared)
+            elif stage == "embed":
+                embedder = self.embedder
+                if split == "valid" and embedder is not None and embedder.type == "tfidf":
+                    embedder = Embeddings(project.folder(stage, "train")).embedder  # Fitted on training text alone.
+                IndexBuilder(
+                    embedder,
+                    ChunkTable(project.folder("chunk", split)),
+                    out,
+                    self.workers,
+                    self.batch_size,
+                    device=self.device,
+                    seed=self.seed,
+                    nodes=self.nodes,
+                    overwrite=self.overwrite,
+                ).build_and_save_index()
+            else:
+                train, side = self._side(project, "train"), self._side(project, split)
+                build_neighbors(
+                    self.index.unloaded(),
+                    project.folder("index"),
+                    train,
+                    side,
+                    out,
+                    self.num_neighbors,
+                    workers=self.workers or self.index.default_workers(len(side.chunks)),
+                    **shared,
+                )
+
+
+def _is_finished(planned: Project, wanted: list[str]) -> bool:
+    try:
+        stored = Project.open(planned.path)
+        for stage in wanted:
+            for folder in planned.results(stage):
+                store.open_folder(folder)
+    except WorkbenchError:
+        return False
+    return stored.defaults == planned.defaults and all(stored.stages.get(s) == planned.stages[s] for s in wanted)
+
+
+def _differences(planned: Project, wanted: list[str], stored: Project) -> list[str]:
+    def plan(project: Project, stage: str) -> store.Plan:
+        return store.Plan(stage, 0, project.stages[stage]["parameters"], project.stages[stage]["inputs"])
+
+    both = [stage for stage in wanted if stage in stored.stages]
+    found = [change for stage in both for change in plan(planned, stage).differences(plan(stored, stage))]
+    if not found and wanted[-1] != "chunk" and len(stored.stages) > 1:
+        uses = ["embed" in project.stages for project in (stored, planned)]
+        found = [] if uses[0] == uses[1] else [f"it {'has' if uses[0] else 'has no'} embeddings, unlike this index"]
+    return found
+
+
+def _build(planned: Project, wanted: list[str], asked: set[str], pipeline: _Pipeline) -> None:
+    root, leads = planned.path, pipeline.nodes.rank == 0
+    with store.writer_lock(root) if leads else nullcontext():
+        stored = Project.existing(root, pipeline.overwrite)
+        differences = _differences(planned, wanted, stored)
+        if differences and not pipeline.overwrite:
+            raise store.refuse_changed(root, differences)
+        for stage in wanted:
+            if stage not in asked and stored.stages.get(stage) != planned.stages[stage]:
+                raise NotFound(
+                    f"{root} lacks the {stage!r} stage for these settings; run it first, or add it to stages."
+                )
+        done = {} if differences else dict(stored.stages)
+        for stage in wanted:
+            if stage in asked:
+                pipeline.run(stage, planned)
+            done[stage] = planned.stages[stage]
+            if leads and (not differences or stage == wanted[-1]):  # An old result stays until the new one is whole.
+                Project(root, done, planned.defaults).write()
+        if leads and pipeline.overwrite:
+            Project(root, done, planned.defaults).remove_unused({stage["folder"] for stage in planned.stages.values()})
+    if not leads:
+        _wait(lambda: _is_finished(planned, wanted), root)
+
+
+def _wait(finished: Callable[[], bool], root: Path) -> None:
+    deadline = time.monotonic() + 600
+    while not finished():
+        if time.monotonic() > deadline:
+            raise NotFound(f"Node 0 has not recorded the finished stages in {root}; see its log.")
+        time.sleep(0.2)

@@ -1,0 +1,145 @@
+"""The chunk stage: one split's documents, cut into rows of ``chunk_length`` tokens.
+
+A document ends with one end token, and its last row is filled with more of them. The table holds its own tokens,
+titles and tokenizer, so a Retro folder does not need its corpus.
+"""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from workbench import launch, store
+from workbench.corpus import Corpus, Tokenizer
+from workbench.corpus.indexed import token_dtype
+from workbench.errors import InvalidValue
+
+KIND, VERSION = "retro-chunks", 1
+# ``document`` indexes the corpus that was given. Documents of one ``group`` never retrieve each other.
+DOCUMENT = np.dtype([("dataset", "<i4"), ("document", "<i8"), ("group", "<u8"), ("start", "<i8"), ("end", "<i8")])
+_TOKENS_AT_ONCE = 1 << 21
+
+
+@dataclass(frozen=True)
+class Part:
+    """The documents of one dataset that go into a table."""
+
+    name: str
+    corpus: Corpus
+    documents: np.ndarray
+
+    @cached_property
+    def spans(self) -> tuple[np.ndarray, np.ndarray]:
+        """Where each document's text starts, and how many tokens it has without its end token."""
+        starts, ends = (edge[self.documents] for edge in self.corpus.spans())
+        assert self.corpus.tokenizer is not None
+        closed = (ends > starts) & (self.corpus.tokens[np.maximum(ends - 1, 0)] == self.corpus.tokenizer.eod_id)
+        return starts, ends - starts - closed
+
+    def chunk_counts(self, chunk_length: int) -> np.ndarray:
+        """An empty document has no chunk."""
+        sizes = self.spans[1]
+        return np.where(sizes > 0, sizes // chunk_length + 1, 0)
+
+    @property
+    def fingerprint(self) -> str:
+        return store.fingerprint(self.name, self.corpus.fingerprint, self.documents)
+
+
+def build_chunks(parts: list[Part], chunk_length: int, out: Path, *, overwrite: bool, assist: bool) -> None:
+    plan = store.Plan(KIND, VERSION, {"chunk_length": chunk_length}, {part.name: part.fingerprint for part in parts})
+    with store.build(out, plan, overwrite=overwrite, assist=assist) as job:
+        if job.needed:
+            job.finish(lambda: _write(parts, chunk_length, job.path))
+
+
+def _write(parts: list[Part], chunk_length: int, folder: Path) -> dict[str, Any]:
+    tokenizer = parts[0].corpus.tokenizer
+    assert tokenizer is not None
+    tokenizer.save(folder)
+    dtype, total = token_dtype(tokenizer.vocab_size), sum(int(part.chunk_counts(chunk_length).sum()) for part in parts)
+    store.require_space(folder, total * (chunk_length * dtype.itemsize + 12), "Chunking")
+    edges = [0]
+    with (
+        store.ArrayWriter(folder / "tokens.npy", dtype, (chunk_length,)) as tokens,
+        store.ArrayWriter(folder / "lengths.npy", np.int32) as lengths,
+        store.ArrayWriter(folder / "owners.npy", np.int64) as owners,
+        store.ArrayWriter(folder / "documents.npy", DOCUMENT) as documents,
+        store.StringsWriter(folder, "titles") as titles,
+        launch.progress(total, "Chunking", "chunk") as bar,
+    ):
+        for dataset, part in enumerate(parts):
+            counts, (starts, sizes) = part.chunk_counts(chunk_length), part.spans
+            ends = np.cumsum(counts)
+            step, count = max(1, _TOKENS_AT_ONCE // chunk_length), int(counts.sum())
+            for first, last in itertools.pairwise([*range(0, count, step), count]):
+                rows = np.arange(first, last)
+                owner = np.searchsorted(ends, rows, side="right")
+                offset = (rows - (ends - counts)[owner]) * chunk_length
+                left = sizes[owner] - offset
+                block = part.corpus.tokens.take(
+                    (starts[owner] + offset)[:, None] + np.arange(chunk_length), mode="clip"
+                )
+                block = np.where(np.arange(chunk_length) < left[:, None], block.astype(np.int64), tokenizer.eod_id or 0)
+                if block.min() < 0 or block.max() >= tokenizer.vocab_size:
+                    raise InvalidValue(
+                        f"{part.corpus.path} holds ids outside its tokenizer's {tokenizer.vocab_size:,}; open it with "
+                        "the tokenizer that wrote it."
+                    )
+                tokens.append(block)
+                lengths.append(np.minimum(left + 1, chunk_length))
+                owners.append(owner + documents.rows)
+                bar.update(len(rows))
+            table = np.empty(len(counts), DOCUMENT)
+            table["dataset"], table["document"] = dataset, part.documents
+            table["group"] = part.corpus._groups(part.name)[part.documents]
+            table["start"], table["end"] = edges[-1] + ends - counts, edges[-1] + ends
+            documents.append(table)
+            titles.extend(map(part.corpus.title, part.documents.tolist()))
+            edges.append(tokens.rows)
+    return {"datasets": [part.name for part in parts], "edges": edges, "end_token": tokenizer.eod_id}
+
+
+class ChunkTable:
+    """Reads what the chunk stage wrote. It is also the blocks that the embed stage takes."""
+
+    def __init__(self, path: Path) -> None:
+        self._folder = folder = store.open_folder(path, KIND, VERSION)
+        self.tokens, self.lengths, self.owners, self.documents = (
+            np.asarray(folder.array(name)) for name in ("tokens", "lengths", "owners", "documents")
+        )
+        self.titles = store.Strings(path, "titles")
+        self.datasets: list[str] = folder.summary["datasets"]
+        self.edges = np.array(folder.summary["edges"])  # Dataset d has the rows from edges[d] to edges[d + 1].
+        self.end_token: int = folder.summary["end_token"]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ChunkTable, (self._folder.path,)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def fingerprint(self) -> str:
+        return self._folder.fingerprint
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer.load(self._folder.path)
+
+    def groups(self, rows: np.ndarray) -> np.ndarray:
+        return self.documents["group"][self.owners[rows]]
+
+    def text_lengths(self, rows: np.ndarray) -> np.ndarray:
+        """Without the end token. A row that holds only that has no text, and takes no part in retrieval."""
+        return self.lengths[rows] - (self.documents["end"][self.owners[rows]] == rows + 1)
+
+    def texts(self, rows: np.ndarray) -> list[str]:
+        ids = [row[:length] for row, length in zip(self.tokens[rows].tolist(), self.text_lengths(rows), strict=True)]
+        texts: list[str] = self.tokenizer.backend.decode_batch(ids, skip_special_tokens=False)
+        return texts

@@ -1,0 +1,169 @@
+"""Our own Retro folders. A sample is a view: a run of whole chunks from one dataset."""
+
+from __future__ import annotations
+
+import bisect
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from workbench import launch, store
+from workbench.corpus import Tokenizer
+from workbench.errors import Damaged, InvalidValue
+from workbench.retrieval import Embeddings
+from workbench.retrieval.embedders import Embedder
+from workbench.retrieval.indexes import Queries, stored_index
+from workbench.retro import search
+from workbench.retro.backend import Backend, Chunks, Sample, check_seq_length
+from workbench.retro.chunks import ChunkTable
+from workbench.retro.project import SPLITS, Project
+
+
+class FolderBackend(Backend):
+    def __init__(self, path: Path, seq_length: int | None) -> None:
+        self.path = path
+        self.project = project = Project.open(path)
+        self.tables = {split: ChunkTable(project.folder("chunk", split)) for split in SPLITS}
+        self._database = database = self.tables["train"]
+        self.chunk_length, self.end_token = database.tokens.shape[1], database.end_token
+        length = project.defaults["seq_length"] if seq_length is None else seq_length
+        self.seq_length = check_seq_length(length, self.chunk_length)
+        self.datasets = [(project.defaults["weights"][name], name) for name in database.datasets]
+        self._per_sample = self.seq_length // self.chunk_length
+        # Dataset d has the samples from sample_edges[d] to sample_edges[d + 1].
+        self.sample_edges = {
+            split: np.cumsum([0, *-(-np.diff(table.edges) // self._per_sample)]) for split, table in self.tables.items()
+        }
+        self._neighbors = {split: self._open_neighbors(split) for split in SPLITS if "query" in project.stages}
+        self._lent: Embedder | None = None
+        self._device = "auto"
+
+    def _open_neighbors(self, split: str) -> tuple[np.ndarray, np.ndarray, store.Folder]:
+        folder = store.open_folder(self.project.folder("query", split), search.NEIGHBORS, search.VERSION)
+        if list(folder.inputs.values()) != [self._database.fingerprint, self.tables[split].fingerprint]:
+            raise Damaged(f"{folder.path} holds the neighbours of other chunks; build again with overwrite=True.")
+        return np.asarray(folder.array("ids")), np.asarray(folder.array("scores")), folder
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._database.tokenizer
+
+    @property
+    def num_chunks(self) -> int:
+        return len(self._database)
+
+    @property
+    def num_neighbors(self) -> int:
+        self.project.folder("query")
+        return int(self.project.stages["query"]["parameters"]["num_neighbors"])
+
+    @property
+    def splits(self) -> tuple[str, ...]:
+        return SPLITS
+
+    def chunks(self, ids: np.ndarray) -> Chunks:
+        table, real, rows = self._database, ids >= 0, np.maximum(ids, 0)
+        mask = np.arange(self.chunk_length) < np.where(real, table.lengths[rows], 0)[..., None]
+        documents = table.documents[table.owners[rows]]
+        tokens = np.where(mask, table.tokens[rows].astype(np.int64), self.end_token)
+        return Chunks(tokens, mask, np.where(real, documents["dataset"], -1), np.where(real, documents["document"], -1))
+
+    def with_continuation(self, ids: np.ndarray) -> np.ndarray:
+        ends = self._database.documents["end"][self._database.owners[np.maximum(ids, 0)]]
+        return np.stack([ids, np.where((ids >= 0) & (ids + 1 < ends), ids + 1, -1)], axis=-1)
+
+    def document_chunks(self, chunk: int) -> range:
+        document = self._database.documents[self._database.owners[chunk]]
+        return range(int(document["start"]), int(document["end"]))
+
+    def title(self, split: str, dataset: int, document: int) -> str:
+        table = self.tables[split]
+        row = bisect.bisect_left(table.documents, (dataset, document), key=lambda row: (row[0], row[1]))
+        return table.titles[row]
+
+    def dataset_name(self, split: str, dataset: int) -> str:
+        return self.tables[split].datasets[dataset]
+
+    def num_samples(self, split: str) -> int:
+        return int(self.sample_edges[split][-1])
+
+    def sample(self, split: str, index: int) -> Sample:
+        table, edges, count = self.tables[split], self.sample_edges[split], self.num_neighbors
+        dataset = int(np.searchsorted(edges, index, side="right")) - 1
+        rows = table.edges[dataset] + (index - edges[dataset]) * self._per_sample + np.arange(self._per_sample + 1)
+        real = rows < table.edges[dataset + 1]
+        rows = np.where(real, rows, rows[0])
+        mask = np.arange(self.chunk_length) < np.where(real, table.lengths[rows], 0)[:, None]
+        owners = table.documents[table.owners[rows]]
+
+        stored_ids, stored_scores, folder = self._neighbors[split]
+        ids, scores = stored_ids[rows[:-1]].astype(np.int64), stored_scores[rows[:-1]]
+        if ids.min() < -1 or ids.max() >= self.num_chunks or not np.isfinite(scores[ids >= 0]).all():
+            raise Damaged(f"{folder.path} is corrupt at {split} sample {index}; build again with overwrite=True.")
+        foreign = (self._database.groups(np.maximum(ids, 0))[..., None] != owners["group"]).all(-1)
+        usable = (ids >= 0) & real[:-1, None] & foreign
+        order = np.argsort(~usable, axis=1, kind="stable")[:, :count]  # Close the gaps.
+        return Sample(
+            dataset,
+            np.where(mask, table.tokens[rows].astype(np.int64), self.end_token),
+            mask,
+            np.where(real, owners["document"], -1),
+            np.unique(owners["document"]),
+            np.take_along_axis(np.where(usable, ids, -1), order, 1),
+            np.take_along_axis(np.where(usable, scores, np.nan), order, 1),
+        )
+
+    def lend(self, embedder: Embedder | None, device: str) -> None:
+        self._lent = None if embedder is None or embedder.type == "tfidf" else embedder
+        self._device = device
+        self.__dict__.pop("_ready_embedder", None)
+
+    @cached_property
+    def embeddings(self) -> Embeddings:
+        return Embeddings(self.project.folder("embed", "train"))
+
+    @property
+    def embedder(self) -> Embedder:
+        return self._lent or self.embeddings.embedder
+
+    @cached_property
+    def _ready_embedder(self) -> Embedder:
+        return self.embedder.on(launch.resolve_device(self._device) if self.embedder.runs_model else "cpu")
+
+    @cached_property
+    def _searcher(self) -> search.Searcher:
+        folder = self.project.folder("index")
+        index = stored_index(self.project.stages["index"]["parameters"]["index"], self.num_chunks)
+        embeddings = self.project.folder("embed", "train") if index.uses_vectors else None
+        return search.Searcher(index, folder, search.Side(self._database, embeddings))
+
+    def embedder_tokens(self, text: str) -> list[int]:
+        if "index" in self.project.stages and "embed" not in self.project.stages:
+            return self._searcher.index.tokenize(text)
+        return self.embedder.tokenize(text)
+
+    def search(self, texts: list[str], k: int) -> tuple[np.ndarray, np.ndarray]:
+        vectors = None
+        if self._searcher.index.uses_vectors:
+            vectors = self._ready_embedder.embed(texts, queries=True)
+            if vectors.shape[1] != (dim := self.embeddings.vectors.shape[1]):
+                raise InvalidValue(
+                    f"The embedder gives {vectors.shape[1]} dimensions, and the database has {dim}; pass the one that "
+                    "built it."
+                )
+        return self._searcher(Queries(vectors, texts), k)
+
+    def describe(self) -> dict[str, Any]:
+        stages = self.project.stages
+        facts: dict[str, Any] = {"stages": ", ".join(stages)}
+        for stage in list(stages)[1:]:
+            facts |= stages[stage]["parameters"]
+        if "index" in stages and "recall" in (index := store.open_folder(self.project.folder("index")).summary):
+            facts["recall@10"] = round(index["recall"], 3)
+        for split, (_, _, folder) in self._neighbors.items():
+            facts[f"{split} chunks short of neighbours"] = sum(
+                folder.summary["chunks_by_neighbors_found"][: self.num_neighbors]
+            )
+        return facts

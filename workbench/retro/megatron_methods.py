@@ -1,0 +1,159 @@
+"""The methods of Megatron-LM's Retro inspector, under its names, arguments and return shapes."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from workbench.errors import check_choice, check_id
+from workbench.retro.backend import Backend, Sample
+from workbench.retro.retrieved import retrieve
+
+Item = dict[str, np.ndarray]
+
+
+class Items:
+    """Indexable like a torch dataset, without torch."""
+
+    def __init__(self, name: str, count: int, read: Callable[[int], Item]) -> None:
+        self._name, self._count, self._read = name, count, read
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: int) -> Item:
+        return self._read(check_id(self._name, index, self._count))
+
+    def __iter__(self) -> Iterator[Item]:
+        return map(self._read, range(self._count))
+
+    def __repr__(self) -> str:
+        return f"Items({self._count:_} {self._name}s)"
+
+
+def _shorten(text: str) -> str:
+    text = "\\n".join(text.splitlines())
+    return text if len(text) <= 150 else f"{text[:75]} ... {text[-75:]}"
+
+
+class MegatronMethods:
+    _backend: Backend
+
+    def _split(self, data_key: str) -> str:
+        return check_choice("data_key", data_key, self._backend.splits)
+
+    def _sample(self, data_key: str, sample_id: int) -> Sample:
+        sample_id = check_id(f"{data_key} sample", sample_id, self.get_pt_num_samples(data_key))
+        return self._backend.sample(data_key, sample_id)
+
+    def _chunk_id(self, chunk_id: int) -> int:
+        return check_id("chunk_id", chunk_id, self._backend.seq_length // self._backend.chunk_length)
+
+    def gpt_to_text(self, token_ids: Sequence[int] | np.ndarray) -> str:
+        """Decode token ids, with end tokens spelled out."""
+        ids, tokenizer = np.asarray(token_ids, np.int64), self._backend.tokenizer
+        for extreme in (ids.min(initial=0), ids.max(initial=0)):
+            check_id("token", extreme, tokenizer.vocab_size)
+        return tokenizer.decode(ids)
+
+    def text_to_bert(self, text: str) -> list[int]:
+        """The embedder's token ids of a text."""
+        return self._backend.embedder_tokens(text)
+
+    def get_db_num_indexed_datasets(self) -> int:
+        """How many datasets the database draws on."""
+        return len(self._backend.datasets)
+
+    def get_db_indexed_dataset_infos(self) -> list[tuple[float, str]]:
+        """Each dataset's (weight, name)."""
+        return list(self._backend.datasets)
+
+    def get_db_dataset(self) -> Items:
+        """The database; an item has a chunk's padded tokens as "text", and its "doc_id"."""
+        return Items("database chunk", self._backend.num_chunks, self._db_item)
+
+    def _db_item(self, index: int) -> Item:
+        chunks = self._backend.chunks(np.array([index]))
+        return {"doc_id": np.array(chunks.document[0]), "text": chunks.tokens[0]}
+
+    def get_db_num_chunks(self) -> int:
+        """How many chunks the database holds."""
+        return self._backend.num_chunks
+
+    def get_db_chunk_gpt(self, idx: int) -> list[int]:
+        """A chunk's padded tokens."""
+        return [int(token) for token in self.get_db_dataset()[idx]["text"]]
+
+    def get_db_chunk_bert(self, idx: int) -> list[int]:
+        """The embedder's token ids of a chunk's padded text."""
+        return self.text_to_bert(self.get_db_chunk_text(idx))
+
+    def get_db_chunk_text(self, idx: int) -> str:
+        """A chunk's text, with its padding spelled out."""
+        return self.gpt_to_text(self.get_db_chunk_gpt(idx))
+
+    def get_db_chunk_and_continuation_text(self, idx: int) -> list[str]:
+        """[chunk, continuation]."""
+        ids = self._backend.with_continuation(np.array([check_id("database chunk", idx, self._backend.num_chunks)]))
+        return [self.gpt_to_text(tokens) for tokens in self._backend.chunks(ids[0, :2]).tokens]
+
+    def get_pt_num_samples(self, data_key: str) -> int:
+        """How many samples "train" or "valid" has."""
+        return self._backend.num_samples(self._split(data_key))
+
+    def get_pt_num_chunks(self, data_key: str) -> int:
+        """How many chunks those samples have."""
+        return self.get_pt_num_samples(data_key) * (self._backend.seq_length // self._backend.chunk_length)
+
+    def get_pt_num_samples_and_chunks(self, data_key: str) -> tuple[int, int]:
+        """Both counts."""
+        return self.get_pt_num_samples(data_key), self.get_pt_num_chunks(data_key)
+
+    def get_pt_dataset(self, data_key: str) -> Items:
+        """The samples of a split, each as get_pt_sample gives it."""
+        return Items(f"{data_key} sample", self.get_pt_num_samples(data_key), lambda i: self.get_pt_sample(data_key, i))
+
+    def get_pt_sample(self, data_key: str, idx: int) -> Item:
+        """A sample's tokens and neighbours, as a dict of arrays.
+
+        ``text`` has ``seq_length + 1`` tokens and ``text_mask`` says which are real. ``loss_mask[i]`` says whether
+        ``text[i + 1]`` is a target. ``neighbor_mask`` has the shape of ``neighbor_tokens``.
+        """
+        sample, length = self._sample(data_key, idx), self._backend.seq_length
+        found, mask = retrieve(self._backend, sample.neighbors), sample.mask.reshape(-1)[: length + 1]
+        return {
+            "dataset_idx": np.array(sample.dataset),
+            "text": sample.tokens.reshape(-1)[: length + 1],
+            "doc_ids": sample.doc_ids,
+            "neighbor_chunks": found.chunks,
+            "neighbor_tokens": found.tokens,
+            "text_mask": mask,
+            "loss_mask": mask[1:].copy(),
+            "neighbor_mask": found.mask,
+        }
+
+    def get_neighbor_tokens(self, sample_id: int, chunk_id: int, data_key: str = "train") -> dict[str, Any]:
+        """{"chunk_tokens", "neighbor_tokens"} of one chunk of a sample."""
+        sample, chunk_id = self._sample(data_key, sample_id), self._chunk_id(chunk_id)
+        found = retrieve(self._backend, sample.neighbors[chunk_id])
+        return {"chunk_tokens": sample.tokens[chunk_id], "neighbor_tokens": found.tokens}
+
+    def print_neighbor_texts(self, sample_id: int, chunk_id: int, data_key: str = "train") -> None:
+        """Print a chunk and its neighbours, a line each."""
+        tokens = self.get_neighbor_tokens(sample_id, chunk_id, data_key)
+        read = self._backend.with_continuation(self._sample(data_key, sample_id).neighbors[chunk_id])
+        print("~" * 39)
+        print(f"PRETRAINING CHUNK:\n  - {_shorten(self.gpt_to_text(tokens['chunk_tokens']))}\nNEIGHBOR_CHUNKS:")
+        for neighbor, chunks in zip(tokens["neighbor_tokens"], read, strict=True):
+            print(f"  - {_shorten(self.gpt_to_text(neighbor)) if chunks[0] >= 0 else '(missing)'}")
+
+    def print_usage(self) -> None:
+        """Print this list of methods."""
+        for name, method in inspect.getmembers(type(self), inspect.isfunction):
+            if not name.startswith("_"):
+                arguments = ", ".join(list(inspect.signature(method).parameters)[1:])
+                summary = (inspect.getdoc(method) or "").partition("\n")[0]
+                print(f"retro.{name}({arguments})\n    {summary}")

@@ -1,0 +1,122 @@
+"""Neighbours expanded to their tokens, and the tables made of them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from workbench.retro.backend import Backend, Sample
+from workbench.retro.overlap import longest_run
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclass(frozen=True)
+class Retrieved:
+    """Neighbours with their continuations, for ids of any shape."""
+
+    ids: np.ndarray  # (...)
+    chunks: np.ndarray  # (..., 2), the chunks that were read
+    tokens: np.ndarray  # (..., 2 * token)
+    mask: np.ndarray  # (..., 2 * token): false on padding, missing neighbours, and text of another document
+    dataset: np.ndarray
+    document: np.ndarray
+    crosses: np.ndarray  # whether the continuation that was read is from another document
+
+    def overlap(self, tokens: np.ndarray, mask: np.ndarray) -> np.ndarray:
+        return longest_run(tokens, mask, self.tokens, self.mask)
+
+
+def retrieve(backend: Backend, ids: np.ndarray) -> Retrieved:
+    read = backend.with_continuation(ids)
+    chunks = backend.chunks(read)
+    same = (
+        (chunks.dataset == chunks.dataset[..., :1])
+        & (chunks.document == chunks.document[..., :1])
+        & (read >= read[..., :1])
+    )
+    mask = chunks.mask & (same & (ids >= 0)[..., None])[..., None]
+    shape = (*ids.shape, read.shape[-1] * backend.chunk_length)
+    return Retrieved(
+        ids,
+        read,
+        chunks.tokens.reshape(shape),
+        mask.reshape(shape),
+        chunks.dataset[..., 0],
+        chunks.document[..., 0],
+        (ids >= 0) & (~same & (read >= 0)).any(-1),
+    )
+
+
+def plain_text(backend: Backend, tokens: np.ndarray, mask: np.ndarray) -> str:
+    """Without padding, and without a final end token."""
+    real = tokens[mask]
+    return backend.tokenizer.decode(real[:-1] if len(real) and real[-1] == backend.end_token else real)
+
+
+def neighbor_table(
+    backend: Backend, ids: np.ndarray, scores: np.ndarray, tokens: np.ndarray, mask: np.ndarray
+) -> pd.DataFrame:
+    """A row for each real neighbour. ``tokens`` and ``mask`` hold the query chunk and the one after it."""
+    import pandas as pd
+
+    found, length = retrieve(backend, ids[ids >= 0]), backend.chunk_length
+    places = list(zip(found.dataset.tolist(), found.document.tolist(), strict=True))
+
+    def strings(values: list[str]) -> pd.Series:
+        return pd.Series(values, dtype=str)
+
+    def texts(part: slice) -> pd.Series:
+        return strings(
+            [plain_text(backend, *row) for row in zip(found.tokens[:, part], found.mask[:, part], strict=True)]
+        )
+
+    return pd.DataFrame(
+        {
+            "chunk": found.ids,
+            "dataset": strings([backend.dataset_name("train", dataset) for dataset, _ in places]),
+            "document": found.document,
+            "title": strings([backend.title("train", *place) for place in places]),
+            "score": scores[ids >= 0].astype(np.float64),
+            "overlap": found.overlap(tokens[0], mask[0]),
+            "next_overlap": found.overlap(tokens[1], mask[1]),
+            "text": texts(slice(length)),
+            "continuation": texts(slice(length, None)),
+        }
+    )
+
+
+def overlap_table(
+    backend: Backend, split: str, samples: np.ndarray, k: int, chance: np.random.Generator | None = None
+) -> pd.DataFrame:
+    """A row for each chunk of these samples that is not all padding, measured against its first ``k`` neighbours."""
+    import pandas as pd
+
+    parts = []
+    step = max(1, 256 * backend.chunk_length // backend.seq_length)
+    for start in range(0, len(samples), step):
+        numbers = samples[start : start + step]
+        loaded: list[Sample] = [backend.sample(split, int(number)) for number in numbers]
+        tokens, mask, ids, scores = (
+            np.stack([getattr(sample, name) for sample in loaded]) for name in ("tokens", "mask", "neighbors", "scores")
+        )
+        if chance is not None:
+            ids, scores = chance.integers(backend.num_chunks, size=ids.shape), np.full_like(scores, np.nan)
+        found = retrieve(backend, ids[:, :, :k])
+        lengths = mask[:, :-1].sum(-1)
+        columns = {
+            "sample_id": numbers[:, None],
+            "chunk_id": np.arange(lengths.shape[1]),
+            "tokens": lengths,
+            "neighbors": (found.ids >= 0).sum(-1),
+            "score": scores[:, :, 0].astype(np.float64),
+            "overlap": found.overlap(tokens[:, :-1], mask[:, :-1]).max(-1),
+            "next_overlap": found.overlap(tokens[:, 1:], mask[:, 1:]).max(-1),
+        }
+        parts.append(
+            pd.DataFrame({name: np.broadcast_to(c, lengths.shape)[lengths > 0] for name, c in columns.items()})
+        )
+    return pd.concat(parts, ignore_index=True)

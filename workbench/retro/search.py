@@ -1,0 +1,108 @@
+"""The index and query stages: an index over the training chunks, and every chunk's neighbours in it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from workbench import launch, store
+from workbench.retrieval import Embeddings
+from workbench.retrieval.indexes import Database, Found, Index, Queries, search_allowed
+from workbench.retro.chunks import ChunkTable
+
+INDEX, NEIGHBORS, VERSION = "retro-index", "retro-neighbors", 1
+_SHARD_ROWS = 8192
+_LEAST_SPARES = 12
+
+
+@dataclass(frozen=True)
+class Side:
+    """One split's chunks, and the folder of their vectors if the index uses any."""
+
+    chunks: ChunkTable
+    embeddings: Path | None
+
+    def database(self) -> Database:
+        return Database(self.chunks, Embeddings(self.embeddings).vectors if self.embeddings else None)
+
+
+def build_index(index: Index, train: Side, out: Path, seed: int, *, overwrite: bool, assist: bool) -> None:
+    plan = store.Plan(INDEX, VERSION, {"index": index.name, "seed": seed}, {"the chunks": train.chunks.fingerprint})
+    with store.build(out, plan, overwrite=overwrite, assist=assist) as job:
+        if job.needed:
+            job.finish(lambda: index.save(train.database(), job.path, seed))
+
+
+class Searcher:
+    """A loaded index that returns only chunks with text, and none from a query's own group."""
+
+    def __init__(self, index: Index, folder: Path, train: Side) -> None:
+        self.index, self._chunks = index, train.chunks
+        index.load(train.database(), folder, store.open_folder(folder, INDEX, VERSION).summary)
+
+    def __call__(self, queries: Queries, k: int, groups: np.ndarray | None = None) -> Found:
+        def allowed(numbers: np.ndarray, rows: np.ndarray) -> np.ndarray:
+            has_text = self._chunks.text_lengths(rows) > 0
+            return has_text if groups is None else has_text & (self._chunks.groups(rows) != groups[numbers, None])
+
+        return search_allowed(self.index, len(self._chunks), queries, k, allowed)
+
+
+def build_neighbors(
+    index: Index,
+    index_folder: Path,
+    train: Side,
+    side: Side,
+    out: Path,
+    num_neighbors: int,
+    *,
+    workers: int,
+    overwrite: bool,
+    assist: bool,
+) -> None:
+    """Spare candidates are stored too, because loading a sample removes those from its other documents."""
+    stored = num_neighbors + max(_LEAST_SPARES, num_neighbors // 2)
+    inputs = {"the database": train.chunks.fingerprint, "the chunks": side.chunks.fingerprint}
+    plan = store.Plan(NEIGHBORS, VERSION, {"num_neighbors": num_neighbors, "stored": stored}, inputs)
+    with store.build(out, plan, overwrite=overwrite, assist=assist) as job:
+        if not job.needed:
+            return
+        count, dtype = -(-len(side.chunks) // _SHARD_ROWS), np.int32 if len(train.chunks) < 2**31 else np.int64
+        left = sum(not job.is_done(launch.shard_name(shard)) for shard in range(count)) / count
+        size = len(side.chunks) * stored * (4 + np.dtype(dtype).itemsize)
+        store.require_space(out, int(size * (1 + left)), "Finding neighbours")
+        setup = partial(_ShardWriter, index, index_folder, train, side, stored, dtype)
+        launch.run_shards(job, count, setup, workers=workers, description="Finding neighbours")
+
+        def merge() -> dict[str, Any]:
+            for name, kind in (("ids.npy", dtype), ("scores.npy", np.float32)):
+                parts = (job.step_path(launch.shard_name(shard)) / name for shard in range(count))
+                store.join_arrays(parts, job.path / name, kind, (stored,))
+            found = sum(np.array(job.result(launch.shard_name(shard))) for shard in range(count))
+            return {"chunks_by_neighbors_found": found}
+
+        job.finish(merge)
+
+
+class _ShardWriter:
+    def __init__(self, index: Index, folder: Path, train: Side, side: Side, k: int, dtype: Any, _device: str) -> None:
+        self._search = Searcher(index, folder, train)
+        self._chunks, self._vectors, self._k, self._dtype = side.chunks, side.database().vectors, k, dtype
+
+    def __call__(self, shard: int, folder: Path) -> list[int]:
+        rows = np.arange(shard * _SHARD_ROWS, min((shard + 1) * _SHARD_ROWS, len(self._chunks)))
+        has_text = self._chunks.text_lengths(rows) > 0
+        asked, index = rows[has_text], self._search.index
+        queries = Queries(
+            np.asarray(self._vectors[asked], np.float32) if index.uses_vectors else None,
+            self._chunks.texts(asked) if index.uses_texts else None,
+        )
+        scores, ids = np.full((len(rows), self._k), -np.inf, np.float32), np.full((len(rows), self._k), -1, self._dtype)
+        scores[has_text], ids[has_text] = self._search(queries, self._k, self._chunks.groups(asked))
+        np.save(folder / "ids.npy", ids)
+        np.save(folder / "scores.npy", scores)
+        return [int(count) for count in np.bincount((ids[has_text] >= 0).sum(1), minlength=self._k + 1)]

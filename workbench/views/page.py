@@ -1,0 +1,134 @@
+"""The base of the browsers: a widget whose page is drawn in Python.
+
+One drawing serves the live widget, the static rendering and a saved file. The script only shows the page and reports
+what the reader did with an element that has ``data-action``.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import anywidget
+import traitlets
+
+from workbench import store
+from workbench.errors import WorkbenchError
+from workbench.views.markup import tag, text
+
+_ASSETS = Path(__file__).parent / "assets"
+_WIDGET_TYPE = "application/vnd.jupyter.widget-view+json"
+# Without these classes, MathJax would typeset whatever lies between two dollar signs in the user's text.
+_CLASSES = "wb tex2jax_ignore mathjax_ignore"
+
+
+def state(trait: Any) -> Any:
+    """Mark a trait as one that the page is drawn from."""
+    return trait.tag(draws=True)
+
+
+class Page(anywidget.AnyWidget):
+    """Subclasses define ``_toolbar``, ``_body``, and a method ``_on_NAME(value)`` for each action."""
+
+    _esm = (_ASSETS / "page.js").read_text(encoding="utf-8")
+    _css = _style = (_ASSETS / "page.css").read_text(encoding="utf-8")
+    _html = traitlets.Unicode().tag(sync=True)
+    _twin = traitlets.Unicode().tag(sync=True)
+    error = traitlets.Unicode(help="Why the last click or key did nothing; empty if it worked.")
+
+    def __init__(self, **selection: Any) -> None:
+        self._held = True
+        super().__init__()
+        for name, value in selection.items():
+            setattr(self, name, value)
+        self._held = False
+        self._draw()
+        self.observe(self._changed, list(self.traits(draws=True)))
+        self.on_msg(self._receive)
+
+    def _toolbar(self) -> str:
+        raise NotImplementedError
+
+    def _body(self) -> str:
+        raise NotImplementedError
+
+    def _draw(self) -> None:
+        self._content = self._body()
+        alert = tag("div", text(self.error), class_="wb-error", role="alert") if self.error else ""
+        self._html = tag("div", self._toolbar(), class_="wb-toolbar") + alert + self._content
+
+    def _changed(self, change: Any) -> None:
+        if self._held:
+            return
+        self.error = ""
+        try:
+            self._draw()
+        except Exception:
+            with self._holding():
+                setattr(self, change.name, change.old)
+            raise
+
+    @contextmanager
+    def _holding(self) -> Iterator[None]:
+        before, self._held = self._held, True
+        try:
+            yield
+        finally:
+            self._held = before
+
+    @contextmanager
+    def _one_change(self) -> Iterator[None]:
+        """Draw once after several traits are set. If that fails, they all go back."""
+        if self._held:
+            yield
+            return
+        before = self.trait_values(draws=True)
+        with self._holding():
+            try:
+                self.error = ""
+                yield
+                self._draw()
+            except Exception:
+                with self.cross_validation_lock:
+                    for name, value in before.items():
+                        setattr(self, name, value)
+                raise
+
+    def _receive(self, _widget: Any, message: dict[str, Any], _buffers: Any) -> None:
+        if message["action"] == "hello":
+            self.send({"live": True})
+            return
+        try:
+            with self._one_change():
+                getattr(self, f"_on_{message['action']}")(message.get("value"))
+        except Exception as error:  # The reader is told why, and the page stays usable.
+            self.error = str(error) if isinstance(error, WorkbenchError) else f"{type(error).__name__}: {error}"
+            self._draw()
+
+    def _static(self, **attributes: str) -> str:
+        return f"<style>{self._style}</style>" + tag("div", self._content, class_=f"{_CLASSES} wb-static", **attributes)
+
+    def _repr_html_(self) -> str:
+        return self._static()
+
+    def _ipython_display_(self) -> None:
+        """Show the static rendering, then the widget, which replaces it once a kernel answers."""
+        from IPython.display import display
+
+        self._twin = store.fingerprint(self._content)[:12]
+        display({"text/html": self._static(data_twin=self._twin), "text/plain": repr(self)}, raw=True)
+        view = {"version_major": 2, "version_minor": 1, "model_id": self.model_id}
+        display({_WIDGET_TYPE: view, "text/plain": "(Run this cell in JupyterLab to browse.)"}, raw=True)
+
+    def save_html(self, path: store.StrPath) -> Path:
+        """Save what is shown as one file that needs neither Python nor a network."""
+        file = store.as_path("path", path)
+        head = '<!doctype html><meta charset="utf-8">' + tag("title", text(repr(self)))
+        try:
+            with store.atomic_write(file) as temporary:
+                temporary.write_text(head + self._static(), encoding="utf-8")
+        except OSError as error:
+            raise WorkbenchError(f"{file} cannot be written ({error.strerror}); choose another path.") from None
+        return file

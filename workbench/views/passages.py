@@ -1,0 +1,150 @@
+"""Token runs as marked-up text, and the cards in which a chunk and its neighbours are read."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from workbench.retro.backend import Backend
+from workbench.retro.overlap import shared_tokens
+from workbench.retro.retrieved import Retrieved, retrieve
+from workbench.views.markup import button, heading, note, tag, text, title
+
+END = tag("span", "end", class_="wb-end", title="end of document")
+_BREAK = tag("span", "↵", class_="wb-break")
+_MARKS = (None, "wb-q", "wb-n", "wb-q wb-n")  # Shared with nothing, the query, the next chunk, or both.
+_CONTEXT_CHUNKS = 12
+
+
+def token_texts(backend: Backend, tokens: np.ndarray, mask: np.ndarray, *, flowing: bool = True) -> list[str]:
+    """The HTML of each real token. Line breaks become a sign where text should flow, so that cards stay short."""
+    real = tokens[mask]
+    pieces = [text(piece) for piece in backend.tokenizer.pieces(real)]
+    if flowing:
+        pieces = [re.sub(r"\s*\n\s*", f"{_BREAK} ", piece) if "\n" in piece else piece for piece in pieces]
+    for index in np.flatnonzero(real == backend.end_token):
+        pieces[index] = END
+    return pieces
+
+
+def passage(pieces: Sequence[str], marks: Iterable[int], lit_by: Sequence[str] | None = None) -> str:
+    """Tokens with their marks, runs of one kind joined."""
+    kinds = zip(marks, lit_by or itertools.repeat(None), strict=False)
+    parts = []
+    for (mark, source), run in itertools.groupby(zip(pieces, kinds, strict=False), key=lambda pair: pair[1]):
+        joined = "".join(piece for piece, _ in run)
+        parts.append(tag("mark", joined, class_=_MARKS[mark], data_lit_by=source) if mark else joined)
+    return tag("div", *parts, class_="wb-text")
+
+
+def legend(min_run: int, has_next: bool) -> str:
+    return heading(
+        note(f"Runs of {min_run} tokens or more, shared with"),
+        tag("span", "the chunk" if has_next else "your text", class_="wb-pill wb-q"),
+        tag("span", "the next chunk", class_="wb-pill wb-n") if has_next else "",
+    )
+
+
+def source_heading(backend: Backend, split: str, dataset: int, document: int) -> str:
+    name = f"{backend.dataset_name(split, dataset)} · " if len(backend.datasets) > 1 else ""
+    return f"{title(backend.title(split, dataset, document))} {note(f'{name}document {document}')}"
+
+
+class Comparison:
+    """A query (and the chunk after it, if there is one) beside the neighbours that are shown."""
+
+    def __init__(
+        self, backend: Backend, tokens: np.ndarray, mask: np.ndarray, ids: np.ndarray, scores: np.ndarray, min_run: int
+    ) -> None:
+        self._backend, self._tokens, self._mask, self._scores, self._min_run = backend, tokens, mask, scores, min_run
+        self.found: Retrieved = retrieve(backend, ids)
+        self.overlaps = [self.found.overlap(*pair) for pair in zip(tokens, mask, strict=True)]
+        self.shown = np.flatnonzero(ids >= 0)
+
+    def choose(self, count: int, sort_by: str) -> None:
+        if sort_by != "score":
+            overlap = self.overlaps[-1 if sort_by == "next_overlap" else 0]
+            self.shown = self.shown[np.argsort(-overlap[self.shown], kind="stable")]
+        self.shown = self.shown[:count]
+        others = self.found.tokens[self.shown], self.found.mask[self.shown]
+        self._shared = [
+            shared_tokens(*pair, *others, self._min_run) for pair in zip(self._tokens, self._mask, strict=True)
+        ]
+
+    def query(self, side: int) -> str:
+        """Side 0 is the query and side 1 the next chunk. Pointing at a neighbour leaves only its runs marked."""
+        mask = self._mask[side]
+        shared = self._shared[side][0][:, mask]
+        lit_by = [" ".join(str(self.found.ids[n]) for n in self.shown[column]) for column in shared.T]
+        return passage(
+            token_texts(self._backend, self._tokens[side], mask), np.where(shared.any(0), side + 1, 0), lit_by
+        )
+
+    def card(self, place: int, *, opened: bool, footer: str = "") -> str:
+        backend, found, rank = self._backend, self.found, int(self.shown[place])
+        chunk, length = int(found.ids[rank]), backend.chunk_length
+        marks = sum(shared[1][place] * (side + 1) for side, shared in enumerate(self._shared))[found.mask[rank]]  # type: ignore[index]
+        pieces = token_texts(backend, found.tokens[rank], found.mask[rank], flowing=not opened)
+        score = float(self._scores[rank])
+        pills = ["" if math.isnan(score) else tag("span", f"score {score:.2f}", class_="wb-pill")]
+        for overlap, label, kind in zip(self.overlaps, ("overlap", "next"), ("wb-q", "wb-n"), strict=False):
+            tint = f" {kind}" if overlap[rank] >= self._min_run else ""
+            pills.append(tag("span", f"{label} {overlap[rank]}", class_=f"wb-pill{tint}", title="longest shared run"))
+        head = heading(
+            note(f"#{rank + 1}"),
+            source_heading(backend, "train", int(found.dataset[rank]), int(found.document[rank])),
+            note(f"· chunk {chunk}"),
+            tag(
+                "span",
+                " ".join(pills),
+                button(
+                    "Close" if opened else "Open",
+                    "open",
+                    chunk,
+                    class_="wb-live-only",
+                    title="Read it within its document",
+                ),
+                class_="wb-push",
+            ),
+        )
+        if opened:
+            body = self._in_document(rank, passage(pieces, marks))
+        else:
+            own = int(found.mask[rank, :length].sum())
+            continuation = (
+                passage(pieces[own:], marks[own:]) if pieces[own:] else tag("div", note("The document ends here."))
+            )
+            if found.crosses[rank]:
+                continuation += self._foreign_continuation(rank)
+            label = tag("div", "continuation", class_="wb-label")
+            first = tag("div", tag("div", "neighbour", class_="wb-label"), passage(pieces[:own], marks[:own]))
+            body = tag("div", first, tag("div", label, continuation), class_="wb-pair")
+        return tag("div", head, body, footer, class_="wb-card wb-neighbor", data_lights=chunk)
+
+    def _plain(self, ids: np.ndarray, *, flowing: bool) -> str:
+        chunks = self._backend.chunks(ids)
+        pieces = token_texts(self._backend, chunks.tokens, chunks.mask, flowing=flowing)
+        return tag("div", *pieces, class_="wb-text wb-context") if pieces else ""
+
+    def _foreign_continuation(self, rank: int) -> str:
+        warning = tag("span", "Stored continuation crosses into another document; masked", class_="wb-pill wb-crosses")
+        return warning + self._plain(self.found.chunks[rank, -1:], flowing=True)
+
+    def _in_document(self, rank: int, marked: str) -> str:
+        chunk = int(self.found.ids[rank])
+        document = self._backend.document_chunks(chunk)
+        after = chunk + self.found.chunks.shape[-1]
+        start, end = max(document.start, chunk - _CONTEXT_CHUNKS), min(document.stop, after + _CONTEXT_CHUNKS)
+        return tag(
+            "div",
+            note(f"… {start - document.start:,} earlier chunks") if start > document.start else "",
+            self._plain(np.arange(start, chunk), flowing=False),
+            tag("div", marked, class_="wb-here"),
+            self._plain(np.arange(after, end), flowing=False),
+            note(f"… {document.stop - end:,} later chunks") if end < document.stop else "",
+            class_="wb-scroll wb-padded wb-document",
+        )
