@@ -1,8 +1,9 @@
 """Time and memory of converting a checkpoint of over 2 GB, beside copying its files.
 
 Each conversion runs in a fresh interpreter, whose anonymous memory (Linux's RssAnon) is sampled from outside. The
-source is in the page cache for both sides. A conversion flushes its files to disk before it publishes them, so the
-copy is timed twice: flushed likewise, and left in the page cache.
+source is in the page cache for both sides, and both start a few seconds after the last output was deleted: on a virtual
+machine, pages that were freed a moment ago are much cheaper to write to than the others. A conversion flushes its files
+to disk before it publishes them, so the copy is timed twice: flushed likewise, and left in the page cache.
 """
 
 import json
@@ -64,6 +65,7 @@ def time_conversion(source: Path, out: Path, target: tuple) -> dict:
 
 
 def time_copy(source: Path, out: Path) -> dict:
+    time.sleep(3)  # About as long as the conversion's interpreter takes to start.
     start = time.perf_counter()
     shutil.copytree(source, out)
     cached = time.perf_counter() - start

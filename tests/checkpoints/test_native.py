@@ -56,6 +56,8 @@ def test_a_weights_only_export_says_so_and_cannot_resume(tmp_path):
     with pytest.warns(UserWarning, match="weights and counters only"):
         convert(tmp_path / "source", tmp_path / "megatron")
     back = convert(tmp_path / "megatron", tmp_path / "back", "workbench")
+    bare = convert(tmp_path / "source", tmp_path / "bare", "workbench", optimizer=False)
+    assert not bare.resumable and open_checkpoint(bare).pieces.keys() == model.weights().keys()
     assert not back.resumable and "weights only" in repr(back) and back.iteration == 5
     with pytest.raises(WorkbenchError, match="weights only"):
         load_sharded(back, zeros_for(model.config))

@@ -45,6 +45,7 @@ def convert(
     vocab_file: store.StrPath | None = None,
     dtype: torch.dtype | str | None = None,
     core: bool = False,
+    optimizer: bool = True,
     checking: bool = True,
     verify: bool = False,
     overwrite: bool = False,
@@ -53,14 +54,17 @@ def convert(
 
     ``tp``, ``pp`` and ``dtype`` default to the source's. Megatron does not record the true size of its vocabulary:
     give ``true_vocab_size`` or ``vocab_file`` to have it padded for the target. ``core`` writes Megatron Core's tensor
-    names. Without ``checking``, unexpected tensors and unequal replicas are warnings. ``verify`` reads the result
-    back, and compares its tensors and its logits with the source's.
+    names. ``optimizer=False`` leaves the optimiser's state out; only our own format can keep it in any case. Without
+    ``checking``, unexpected tensors and unequal replicas are warnings. ``verify`` reads the result back, and compares
+    its tensors and its logits with the source's.
     """
     format, root = check_choice("format", format, _WRITERS), store.as_path("out", out)
     checking, verify = check_bool("checking", checking), check_bool("verify", verify)
     vocabulary = None if vocab_file is None else store.as_path("vocab_file", vocab_file)
     opened = open_checkpoint(source)
     _check_destination(opened.path, root)
+    if not check_bool("optimizer", optimizer):
+        opened = opened.without_optimizer()
     layout = {} if format == "huggingface" else opened.info.layout
     target = Target(
         check_int("tp", layout.get("tp", 1) if tp is None else tp),
@@ -79,6 +83,7 @@ def convert(
 
     tokenizer = _tokenizer_files(opened, vocabulary if format == "huggingface" else None)
     parameters = {"format": format, **vars(target), "dtype": str(target.dtype), "vocab_size": config.vocab_size}
+    parameters["optimizer"] = opened.has_optimizer and format == "workbench"
     inputs = {
         "the source": opened.fingerprint(),
         **{name: store.fingerprint_file(tokenizer[name]) for name in tokenizer},

@@ -5,9 +5,8 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -51,14 +50,6 @@ class Source:
     @property
     def specs(self) -> Mapping[str, TensorSpec]:
         return tensor_specs(self.config)
-
-    @property
-    def dtypes(self) -> dict[str, torch.dtype]:
-        return {name: self.dtype(name) for name in self.pieces}
-
-    @property
-    def shards(self) -> list[Any]:
-        return [SimpleNamespace(file=file) for file in self.files]
 
     def dtype(self, name: str | None = None) -> torch.dtype:
         """The stored type of a tensor; by default, of the word table."""
@@ -112,6 +103,12 @@ class Source:
             if tuple(weight.shape) != (shape := self.shape(name, config)):
                 raise InvalidValue(f"{name} has shape {tuple(weight.shape)}, not {shape}; pass the model's config.")
             self.read_into(name, *local_part(weight), config)
+
+    def without_optimizer(self) -> Source:
+        bare = object.__new__(type(self))  # copy.copy would open the files again.
+        weights = {name: self.pieces[name] for name in self.specs}
+        vars(bare).update(vars(self), pieces=weights, info=replace(self.info, state=None), has_optimizer=False)
+        return bare
 
     def disagreements(self) -> list[str]:
         """Where copies of one tensor, which should be equal, are not."""

@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--vocab-file", metavar="FILE", help="a vocab.json, vocab.txt or tokenizer.json, to count them from")
     add("--dtype", help="float32, float16 or bfloat16 (default: the source's)")
     add("--core", action="store_true", help="write Megatron Core's tensor names")
+    add("--no-optimizer", action="store_true", help="leave the optimiser's state out")
     add("--model-type", type=str.upper, choices=_MODEL_TYPES, help="refuse a source of the other type")
     add("--no-checking", action="store_true", help="only warn of unexpected tensors and unequal replicas")
     add("--verify", action="store_true", help="compare the result with the source, by tensor and by logits")
@@ -68,6 +69,7 @@ def main(args: argparse.Namespace) -> int:
             vocab_file=args.vocab_file,
             dtype=args.dtype,
             core=args.core or saver == "core",
+            optimizer=not args.no_optimizer,
             checking=not args.no_checking,
             verify=args.verify,
             overwrite=args.overwrite,

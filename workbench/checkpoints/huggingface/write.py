@@ -22,6 +22,8 @@ from workbench.checkpoints.writer import Target, Writer
 from workbench.errors import InvalidValue
 from workbench.models import ModelConfig
 
+_CACHED_ROWS = 32  # Transposing a few rows at a time keeps them in the processor's cache.
+
 
 class HuggingFaceWriter(Writer):
     def __init__(self, source: Source, config: ModelConfig, target: Target) -> None:
@@ -57,19 +59,12 @@ class HuggingFaceWriter(Writer):
         write_safetensors(file, pieces, {})
 
     def _piece(self, entry: names.Stored) -> Piece:
-        part = self.specs[entry.parts[0]].shape
-        if len(entry.parts) == 1 and not entry.transposed:
-            return self.piece(entry.parts[0], (0,) * len(part), part)
-        shape = (part[0] * len(entry.parts), *part[1:])
-        shape = shape[::-1] if entry.transposed else shape
-        return Piece((0,) * len(shape), shape, self.dtype(entry.parts[0]), partial(self._join, entry, shape))
-
-    def _join(self, entry: names.Stored, shape: tuple[int, ...]) -> Tensor:
-        tensor = torch.empty(shape, dtype=self.dtype(entry.parts[0]))
-        parts = (tensor.T if entry.transposed else tensor).chunk(len(entry.parts))
-        for name, part in zip(entry.parts, parts, strict=True):
-            self.source.read_into(name, part, (0,) * len(shape), self.config)
-        return tensor
+        whole = [self.specs[name].shape for name in entry.parts]
+        parts = [self.piece(name, (0,) * len(shape), shape) for name, shape in zip(entry.parts, whole, strict=True)]
+        if len(parts) == 1 and not entry.transposed:
+            return parts[0]
+        shape = (whole[0][0] * len(parts), *whole[0][1:])[:: -1 if entry.transposed else 1]
+        return Piece((0,) * len(shape), shape, parts[0].dtype, partial(_join, parts, shape, entry.transposed))
 
     def finish(self, folder: Path) -> dict[str, Any]:
         settings = {**self._settings, "dtype": str(self.dtype(next(iter(self.specs)))).removeprefix("torch.")}
@@ -80,6 +75,14 @@ class HuggingFaceWriter(Writer):
             settings[COUNTERS] = {"step": self.source.info.step, **self.source.info.counters}
         store.write_json(folder / "config.json", settings)
         return {}
+
+
+def _join(parts: list[Piece], shape: tuple[int, ...], transposed: bool) -> Tensor:
+    tensor = torch.empty(shape, dtype=parts[0].dtype)
+    for part, place in zip(parts, (tensor.T if transposed else tensor).chunk(len(parts)), strict=True):
+        for rows, target in zip(part.read().split(_CACHED_ROWS), place.split(_CACHED_ROWS), strict=True):
+            target.copy_(rows)
+    return tensor
 
 
 def _end_token(folder: Path) -> int | None:

@@ -28,8 +28,9 @@ class MegatronSource(Source):
         stored = read_distributed(folder) if distributed else read_rank_files(folder)
         self.path, self.tokenizer, self.is_release = path, tokenizer_folder(path), folder.name == RELEASE
         self.has_optimizer, self._version = stored.has_optimizer, stored.version
-        self.pieces, self.files = {}, {part.file: {} for parts in stored.parts.values() for part in parts}
-        self.files = dict(sorted(self.files.items()))
+        files = {part.file for parts in stored.parts.values() for part in parts}
+        by_stage = sorted(files, key=lambda file: (file.parent.name.split("_")[::-1], file.name))
+        self.pieces, self.files = {}, {file: {} for file in by_stage}
         self._copies: list[tuple[str, Part, Part]] = []
         with reading(stored.file):
             args = stored.args

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,6 +23,8 @@ from workbench.checkpoints.pieces import Shape, rank_box
 from workbench.checkpoints.source import CheckpointInfo, Source, stage_of
 from workbench.checkpoints.writer import Target, Writer
 from workbench.models import ModelConfig
+
+_ALIGNMENT = 64
 
 
 class MegatronWriter(Writer):
@@ -36,7 +40,7 @@ class MegatronWriter(Writer):
         multiple = vocabulary_multiple(source.info) if config.vocab_size else 1
         super().__init__(source, config.padded(multiple * target.tp), target)
         self._args = write_arguments(source.info, self.config, target, self.dtype(next(iter(self.specs))))
-        self._spare: dict[tuple[Shape, torch.dtype], list[Tensor]] = {}
+        self._buffer = np.empty(0, np.uint8)
         if source.info.megatron.get("use_legacy_models") is False and not target.core:
             self.notes.append(
                 "The source is a Megatron Core model, and the result has the older tensor names: load it with "
@@ -67,18 +71,10 @@ class MegatronWriter(Writer):
         held = {key: ours for key, ours in entries.items() if stage_of(ours[0], self.config, pp) == stage}
         if 0 < stage == pp - 1:
             held[names.TIED_COPY] = entries[names.WORDS]
-        boxes = {}
-        for key, (name, *fused) in held.items():
-            offsets, sizes = rank_box(self.specs[name].shape, self.specs[name].split, rank, tp)
-            boxes[key] = offsets, ((sizes[0] * (1 + len(fused)), *sizes[1:]), self.dtype(name))
-        # Memory that the last file used is filled again, which saves faulting in new pages. The rest is freed first.
-        tensors = {key: self._spare[kind].pop() for key, (_, kind) in boxes.items() if self._spare.get(kind)}
-        self._spare = {}
         model: dict[str, Any] = {}
-        for key, (offsets, kind) in boxes.items():
-            tensor = tensors[key] if key in tensors else torch.empty(kind[0], dtype=kind[1])
-            self._fill(tensor, held[key], offsets)
-            self._spare.setdefault(kind, []).append(tensor)
+        for key, tensor in zip(held, self._allocate(held.values()), strict=True):
+            spec = self.specs[held[key][0]]
+            self._fill(tensor, held[key], rank_box(spec.shape, spec.split, rank, tp)[0])
             *parents, leaf = self._path(names.shift_layer(key, -stage * (self.config.layers // pp)))
             level = model
             for parent in parents:
@@ -94,6 +90,22 @@ class MegatronWriter(Writer):
                 {"args": args, "checkpoint_version": 3.0, "iteration": self.source.info.step, "model": model}, stream
             )
 
+    def _allocate(self, entries: Iterable[tuple[str, ...]]) -> list[Tensor]:
+        """Room for one rank's slices. All files use one buffer in turn, which saves faulting in new pages for each."""
+        kinds, ends = [], [0]
+        for name, *fused in entries:
+            _, (rows, *rest) = rank_box(self.specs[name].shape, self.specs[name].split, 0, self.target.tp)
+            shape, dtype = (rows * (1 + len(fused)), *rest), self.dtype(name)
+            kinds.append((shape, dtype))
+            ends.append(ends[-1] + -(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT)
+        if len(self._buffer) < ends[-1]:
+            self._buffer = np.empty(ends[-1], np.uint8)
+        # Each gets a storage of its own, since torch.save writes whole storages.
+        return [
+            torch.frombuffer(self._buffer, dtype=dtype, count=math.prod(shape), offset=start).view(shape)
+            for (shape, dtype), start in zip(kinds, ends, strict=False)
+        ]
+
     def _fill(self, tensor: Tensor, ours: tuple[str, ...], offsets: Shape) -> None:
         if len(ours) == 1:
             self.source.read_into(ours[0], tensor, offsets, self.config)
@@ -104,6 +116,6 @@ class MegatronWriter(Writer):
             by_head[:, index] = self.source.read_into(name, part, offsets, self.config).view_as(by_head[:, index])
 
     def finish(self, folder: Path) -> dict[str, Any]:
-        self._spare = {}
+        self._buffer = np.empty(0, np.uint8)
         (folder / TRACKER).write_text(self._label, encoding="utf-8")
         return {}
