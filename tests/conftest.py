@@ -50,3 +50,17 @@ def chromium():
     if not path:
         unavailable("needs chromium on PATH, or its path in WORKBENCH_CHROMIUM")
     return path
+
+
+@pytest.fixture(scope="session")
+def sample_corpus(tmp_path_factory):
+    from workbench import notebook
+
+    return notebook.corpus("sample", tmp_path_factory.mktemp("sample") / "corpus")
+
+
+@pytest.fixture(scope="session")
+def sample_retro(sample_corpus):
+    import workbench as wb
+
+    return wb.build_retro(sample_corpus, sample_corpus.path.parent / "retro", 32, 128, 0.1, num_neighbors=6)

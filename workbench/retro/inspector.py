@@ -13,7 +13,7 @@ from workbench.errors import InvalidValue, check_choice, check_int
 from workbench.retrieval.blocks import sample_rows
 from workbench.retrieval.embedders import as_embedder
 from workbench.retro.folder import FolderBackend
-from workbench.retro.megatron_methods import MegatronMethods
+from workbench.retro.model_methods import ModelMethods
 from workbench.retro.retrieved import neighbor_table, overlap_table
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from workbench.views.neighbor_browser import NeighborBrowser
 
 
-class RetroInspector(MegatronMethods):
+class RetroInspector(ModelMethods):
     """The samples, database and neighbours of a Retro folder. Opening takes the same time at any size.
 
     Args:
