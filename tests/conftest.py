@@ -6,7 +6,6 @@ import pytest
 
 for pool in ("OMP", "MKL", "OPENBLAS", "RAYON"):
     os.environ.setdefault(f"{pool}_NUM_THREADS", "1")
-os.environ.setdefault("MPLBACKEND", "Agg")
 
 ROOT = Path(__file__).parents[1]
 

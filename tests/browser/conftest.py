@@ -92,7 +92,6 @@ def lab_server(chromium, tmp_path_factory):
     folders |= {"JUPYTERLAB_SETTINGS_DIR": "settings", "JUPYTERLAB_WORKSPACES_DIR": "workspaces"}
     folders |= {"WORKBENCH_DATA": "results", "IPYTHONDIR": "ipython"}
     environment = os.environ | {name: str(home / folder) for name, folder in folders.items()}
-    del environment["MPLBACKEND"]
     command = [
         *(sys.executable, "-m", "jupyterlab", "--no-browser", "--ip=127.0.0.1", "--port=0", "--allow-root"),
         *("--expose-app-in-browser", "--LabApp.news_url=None", "--LabApp.extension_manager=readonly"),

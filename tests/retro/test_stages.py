@@ -143,3 +143,21 @@ def test_bm25_equals_the_formula(tmp_path):
     for found in (retro.neighbors(0, 0, "valid"), wb.RetroInspector(retro.path).search("W3, w9 w27", 40)):
         assert set(found.document) == set(np.flatnonzero(scores))
         np.testing.assert_allclose(found.score, scores[found.document], rtol=1e-5)
+
+
+@pytest.mark.parametrize("index", ["exact", "bm25"])
+def test_new_text_gets_the_neighbours_that_a_build_would_give_it(tmp_path, sample_corpus, index):
+    train, rest = sample_corpus.split(0.2)
+    old, new = rest.split(0.5)
+    base = wb.build_retro(train, tmp_path / "base", index=index, valid=old)
+    expected = wb.build_retro(train, tmp_path / "whole", index=index, valid=new)
+    base.neighbors_for(new, tmp_path / "new")
+    with pytest.raises(wb.WorkbenchError, match="validation corpus has changed"):
+        base.neighbors_for(old, tmp_path / "new")
+    with pytest.raises(wb.WorkbenchError, match="another tokenizer"):
+        base.neighbors_for(corpus_of_ids(tmp_path / "other", [[1]]), tmp_path / "x")
+    shutil.rmtree(base.path)
+    retro = wb.RetroInspector(tmp_path / "new")
+    for key in ("train", "valid"):
+        assert retro.overlaps(key).equals(expected.overlaps(key))
+    assert retro.search("the light").equals(expected.search("the light")) and wb.verify(retro.path)

@@ -53,6 +53,7 @@ class Backend(ABC):
     chunk_length: int
     seq_length: int
     end_token: int
+    device: str
     datasets: list[tuple[float, str]]  # The database's, as (weight, name).
 
     @property
@@ -70,6 +71,15 @@ class Backend(ABC):
     @property
     @abstractmethod
     def splits(self) -> tuple[str, ...]: ...
+
+    @property
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Identifies the samples and their neighbours, wherever the folder lies."""
+
+    @abstractmethod
+    def split_record(self, split: str) -> dict[str, Any] | None:
+        """As ``Blend.split_record``: for each dataset, the side of a split that these samples come from."""
 
     @abstractmethod
     def chunks(self, ids: np.ndarray) -> Chunks: ...
@@ -90,6 +100,10 @@ class Backend(ABC):
 
     @abstractmethod
     def num_samples(self, split: str) -> int: ...
+
+    @abstractmethod
+    def sampling(self, split: str) -> list[tuple[float, range]]:
+        """The ranges of sample ids from which training draws, each with its weight."""
 
     @abstractmethod
     def sample(self, split: str, index: int) -> Sample: ...

@@ -19,7 +19,7 @@ from workbench.retrieval.blocks import sample_rows
 from workbench.retrieval.embedders import Embedder, as_embedder
 from workbench.retrieval.indexes import Index, as_index
 from workbench.retro.backend import check_seq_length
-from workbench.retro.chunks import ChunkTable, Part, build_chunks
+from workbench.retro.chunks import ChunkTable, Part, build_chunks, side_parts, whole_parts
 from workbench.retro.inspector import RetroInspector
 from workbench.retro.project import SPLITS, STAGES, Project
 from workbench.retro.search import Side, build_index, build_neighbors
@@ -112,14 +112,7 @@ def _parts(blend: Blend, valid: Corpus | Blend | None, fraction: float | None, s
         raise InvalidValue("valid has another tokenizer than the corpus; build it with tokenizer=corpus.tokenizer.")
     if held_out is None:
         assert fraction is not None
-        sides = blend.split(fraction, seed)
-        return {
-            split: [
-                Part(name, corpus, np.searchsorted(corpus.ids, side.parts[name][0].ids if name in side.parts else []))
-                for name, (corpus, _) in blend.parts.items()
-            ]
-            for split, side in zip(SPLITS, sides, strict=True)
-        }
+        return {split: side_parts(blend, side) for split, side in zip(SPLITS, blend.split(fraction, seed), strict=True)}
     for train, _ in blend.parts.values():
         for other, _ in held_out.parts.values():
             if train.path == other.path and len(shared := np.intersect1d(train.ids, other.ids)):
@@ -127,10 +120,7 @@ def _parts(blend: Blend, valid: Corpus | Blend | None, fraction: float | None, s
                     f"{len(shared):,} documents of valid are in the corpus too, and would retrieve themselves; pass "
                     "the two sides of corpus.split(), or leave valid out."
                 )
-    return {
-        split: [Part(name, corpus, np.arange(len(corpus))) for name, (corpus, _) in side.parts.items()]
-        for split, side in zip(SPLITS, (blend, held_out), strict=True)
-    }
+    return {"train": whole_parts(blend), "valid": whole_parts(held_out)}
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from workbench import launch, store
-from workbench.corpus import Corpus, Tokenizer
+from workbench.corpus import Blend, Corpus, Tokenizer
 from workbench.corpus.indexed import token_dtype
 from workbench.errors import InvalidValue
 
@@ -32,6 +32,7 @@ class Part:
     name: str
     corpus: Corpus
     documents: np.ndarray
+    split_record: dict[str, Any] | None
 
     @cached_property
     def spans(self) -> tuple[np.ndarray, np.ndarray]:
@@ -49,6 +50,22 @@ class Part:
     @property
     def fingerprint(self) -> str:
         return store.fingerprint(self.name, self.corpus.fingerprint, self.documents)
+
+
+def whole_parts(blend: Blend) -> list[Part]:
+    return [
+        Part(name, corpus, np.arange(len(corpus)), corpus.split_record) for name, (corpus, _) in blend.parts.items()
+    ]
+
+
+def side_parts(blend: Blend, side: Blend) -> list[Part]:
+    """One side of the blend's split. Every dataset keeps its number, also one that has nothing on this side."""
+    parts = []
+    for name, (corpus, _) in blend.parts.items():
+        view = side.parts[name][0] if name in side.parts else None
+        documents = np.searchsorted(corpus.ids, [] if view is None else view.ids)
+        parts.append(Part(name, corpus, documents, None if view is None else view.split_record))
+    return parts
 
 
 def build_chunks(parts: list[Part], chunk_length: int, out: Path, *, overwrite: bool, assist: bool) -> None:
@@ -102,7 +119,7 @@ def _write(parts: list[Part], chunk_length: int, folder: Path) -> dict[str, Any]
             documents.append(table)
             titles.extend(map(part.corpus.title, part.documents.tolist()))
             edges.append(tokens.rows)
-    return {"datasets": [part.name for part in parts], "edges": edges, "end_token": tokenizer.eod_id}
+    return {"datasets": {part.name: part.split_record for part in parts}, "edges": edges, "end_token": tokenizer.eod_id}
 
 
 class ChunkTable:
@@ -114,7 +131,8 @@ class ChunkTable:
             np.asarray(folder.array(name)) for name in ("tokens", "lengths", "owners", "documents")
         )
         self.titles = store.Strings(path, "titles")
-        self.datasets: list[str] = folder.summary["datasets"]
+        self.split_records: dict[str, Any] = folder.summary["datasets"]
+        self.datasets = list(self.split_records)
         self.edges = np.array(folder.summary["edges"])  # Dataset d has the rows from edges[d] to edges[d + 1].
         self.end_token: int = folder.summary["end_token"]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,7 @@ class FolderBackend(Backend):
         }
         self._neighbors = {split: self._open_neighbors(split) for split in SPLITS if "query" in project.stages}
         self._lent: Embedder | None = None
-        self._device = "auto"
+        self.device = "auto"
 
     def _open_neighbors(self, split: str) -> tuple[np.ndarray, np.ndarray, store.Folder]:
         folder = store.open_folder(self.project.folder("query", split), search.NEIGHBORS, search.VERSION)
@@ -62,6 +63,15 @@ class FolderBackend(Backend):
     @property
     def splits(self) -> tuple[str, ...]:
         return SPLITS
+
+    @property
+    def fingerprint(self) -> str:
+        neighbors = [folder.fingerprint for _, _, folder in self._neighbors.values()]
+        return store.fingerprint([table.fingerprint for table in self.tables.values()], neighbors, self.datasets)
+
+    def split_record(self, split: str) -> dict[str, Any] | None:
+        records = self.tables[split].split_records
+        return records if any(records.values()) else None
 
     def chunks(self, ids: np.ndarray) -> Chunks:
         table, real, rows = self._database, ids >= 0, np.maximum(ids, 0)
@@ -88,6 +98,12 @@ class FolderBackend(Backend):
 
     def num_samples(self, split: str) -> int:
         return int(self.sample_edges[split][-1])
+
+    def sampling(self, split: str) -> list[tuple[float, range]]:
+        ranges = itertools.starmap(range, itertools.pairwise(self.sample_edges[split].tolist()))
+        weights = (self.project.defaults["weights"].get(name, 1.0) for name in self.tables[split].datasets)
+        filled = [(weight, ids) for weight, ids in zip(weights, ranges, strict=True) if ids]
+        return [(weight / sum(weight for weight, _ in filled), ids) for weight, ids in filled]
 
     def sample(self, split: str, index: int) -> Sample:
         table, edges, count = self.tables[split], self.sample_edges[split], self.num_neighbors
@@ -116,8 +132,8 @@ class FolderBackend(Backend):
         )
 
     def lend(self, embedder: Embedder | None, device: str) -> None:
-        self._lent = None if embedder is None or embedder.type == "tfidf" else embedder
-        self._device = device
+        self._lent = None if embedder is None or embedder.type == "tfidf" else embedder  # The stored one is fitted.
+        self.device = device
         self.__dict__.pop("_ready_embedder", None)
 
     @cached_property
@@ -130,7 +146,7 @@ class FolderBackend(Backend):
 
     @cached_property
     def _ready_embedder(self) -> Embedder:
-        return self.embedder.on(launch.resolve_device(self._device) if self.embedder.runs_model else "cpu")
+        return self.embedder.on(launch.resolve_device(self.device) if self.embedder.runs_model else "cpu")
 
     @cached_property
     def _searcher(self) -> search.Searcher:

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from workbench import store
-from workbench.corpus import Tokenizer
-from workbench.errors import InvalidValue, check_choice, check_int
+from workbench.corpus import Blend, Corpus, Tokenizer, as_blend
+from workbench.errors import InvalidValue, check_bool, check_choice, check_int
 from workbench.retrieval.blocks import sample_rows
 from workbench.retrieval.embedders import as_embedder
+from workbench.retro.backend import Backend
 from workbench.retro.folder import FolderBackend
 from workbench.retro.model_methods import ModelMethods
 from workbench.retro.retrieved import neighbor_table, overlap_table
@@ -33,7 +34,7 @@ class RetroInspector(ModelMethods):
     def __init__(
         self, path: store.StrPath, seq_length: int | None = None, *, embedder: Any = None, device: str = "auto"
     ) -> None:
-        self._backend = FolderBackend(store.as_path("path", path), seq_length)
+        self._backend: Backend = FolderBackend(store.as_path("path", path), seq_length)
         device = check_choice("device", device, ("auto", "cpu", "cuda"))
         self._backend.lend(None if embedder is None else as_embedder(embedder), device)
 
@@ -106,6 +107,21 @@ class RetroInspector(ModelMethods):
 
         return plot_overlaps(self, ax, k, limit)
 
+    def neighbors_for(
+        self, corpus: Corpus | Blend, out: store.StrPath, *, workers: int | None = None, overwrite: bool = False
+    ) -> RetroInspector:
+        """An inspector whose ``"valid"`` split is all of ``corpus``, with neighbours from this database.
+
+        ``out`` is a whole Retro folder. It shares the database's files by hard links, where the disk allows.
+        """
+        from workbench.retro.new_text import build_for_new_text
+
+        root = store.as_path("out", out)
+        embedder = build_for_new_text(
+            self._backend, as_blend(corpus), root, workers, check_bool("overwrite", overwrite)
+        )
+        return RetroInspector(root, self.seq_length, embedder=embedder, device=self._backend.device)
+
     def summary(self) -> pd.DataFrame:
         """The folder's settings and counts."""
         import pandas as pd
@@ -120,12 +136,26 @@ class RetroInspector(ModelMethods):
         return pd.Series(facts | backend.describe(), dtype=object).to_frame("value")
 
     def browse(
-        self, sample_id: int = 0, chunk_id: int = 0, data_key: str = "train", *, num_neighbors: int = 4
+        self,
+        sample_id: int = 0,
+        chunk_id: int = 0,
+        data_key: str | None = None,
+        *,
+        num_neighbors: int = 4,
+        model: Any = None,
+        **options: Any,
     ) -> NeighborBrowser:
-        """A widget for reading samples beside their neighbours."""
+        """A widget for reading samples beside their neighbours.
+
+        With a ``model`` it starts on the validation split, and shows what the neighbours did to each token's loss.
+        """
+        if model is not None:
+            from workbench.views.explain_browser import ExplainBrowser
+
+            return ExplainBrowser(self, sample_id, chunk_id, data_key or "valid", num_neighbors, model=model, **options)
         from workbench.views.neighbor_browser import NeighborBrowser
 
-        return NeighborBrowser(self, sample_id, chunk_id, data_key, num_neighbors)
+        return NeighborBrowser(self, sample_id, chunk_id, data_key or "train", num_neighbors, **options)
 
     def __repr__(self) -> str:
         samples = "".join(f", {split}_samples={self._backend.num_samples(split):_}" for split in self._backend.splits)

@@ -1,7 +1,7 @@
 """Folders with a manifest: fingerprints, atomic writes, resumable shards, one writer at a time."""
 
 from workbench.store.arrays import ArrayWriter, Strings, StringsWriter, join_arrays
-from workbench.store.build import Build, Plan, build, refuse_changed, remove, writer_lock
+from workbench.store.build import Build, Plan, build, refuse_changed, remove, share, writer_lock
 from workbench.store.files import (
     StrPath,
     as_path,
@@ -39,6 +39,7 @@ __all__ = [
     "refuse_changed",
     "remove",
     "require_space",
+    "share",
     "verify",
     "write_json",
     "writer_lock",

@@ -25,7 +25,7 @@ from typing import Any
 import filelock
 
 from workbench.errors import Conflict, Damaged, InvalidValue, WorkbenchError, check_bool
-from workbench.store.files import StrPath, as_path, checksum, read_json, sync, to_json, write_json
+from workbench.store.files import StrPath, as_path, checksum, read_json, require_space, sync, to_json, write_json
 from workbench.store.folder import MANIFEST, STAGING, Folder, is_result, read_manifest
 
 _LOCK = ".lock"
@@ -305,6 +305,20 @@ def build(out: StrPath, plan: Plan, *, overwrite: bool = False, assist: bool = F
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
             raise WorkbenchError(f"The disk of {root} is full; free some space, and run again to resume.") from error
+
+
+def share(source: Folder, out: Path) -> None:
+    """Give ``out`` the same result, by hard links where possible. Published files are never changed in place."""
+    with build(out, Plan(source.kind, source.version, source.parameters, source.inputs), overwrite=True) as job:
+        if job.needed:
+            for name, entry in source.files.items():
+                (job.path / name).parent.mkdir(parents=True, exist_ok=True)
+                try:
+                    (job.path / name).hardlink_to(source.path / name)
+                except OSError:
+                    require_space(out, entry["bytes"], f"Copying {name}")
+                    shutil.copyfile(source.path / name, job.path / name)
+            job.finish(lambda: source.summary)
 
 
 def remove(root: Path) -> None:

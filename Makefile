@@ -1,0 +1,53 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+PIP := "$(BIN)/python" -m pip install --quiet --disable-pip-version-check
+PYTEST := "$(BIN)/python" -m pytest -q -n 2 --dist loadfile
+DEMO := data/demo.ipynb
+
+.PHONY: demo lab lint test test-slow gpu-check bench notebooks
+
+demo: $(VENV)/.installed
+	@"$(BIN)/workbench" run notebooks/quickstart.ipynb $(DEMO) -p source docstrings
+	@echo "Or run 'make lab', then Run > Run All Cells, to browse the neighbours."
+
+lab: $(VENV)/.installed
+	@test -f $(DEMO) || $(MAKE) demo
+	"$(BIN)/jupyter" lab --ServerApp.root_dir=. $(DEMO)
+
+lint: $(VENV)/.installed-dev
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+	"$(BIN)/lint-imports"
+
+test: lint
+	data=$$(mktemp -d) && trap 'rm -rf "$$data"' EXIT && \
+	WORKBENCH_DATA="$$data" WORKBENCH_PROGRESS=0 $(PYTEST) -m "not slow" --nbval tests notebooks
+
+test-slow: $(VENV)/.installed-dev
+	$(PYTEST) -m slow tests
+
+# Uses the Python that is active, because a GPU node brings its own torch and may have no network.
+gpu-check:
+	$(PYTHON) -m pytest -q tests/gpu
+
+bench: $(VENV)/.installed-dev
+	@status=0; for script in benchmarks/[a-z]*.py; do \
+	    echo "== $$script"; "$(BIN)/python" $$script || status=1; \
+	done; exit $$status
+
+notebooks: $(VENV)/.installed-dev
+	"$(BIN)/python" tests/notebooks/refresh.py notebooks/*.ipynb
+
+# torch goes first and alone: with the exact version in place, nothing else pulls in another build of it.
+$(VENV)/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed; pass PYTHON=...")'
+	test -x "$(BIN)/python" || $(PYTHON) -m venv $(VENV)
+	$(PIP) torch==2.13.0
+	$(PIP) -c constraints.txt -e .
+	touch $@
+
+$(VENV)/.installed-dev: $(VENV)/.installed
+	$(PIP) -c constraints.txt -e ".[dev]"
+	touch $@

@@ -1,0 +1,36 @@
+# conda env create -f environment.yml, from the root of the checkout.
+name: retro-workbench
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python>=3.11,<3.14
+  - pip
+  - anywidget>=0.9
+  - charset-normalizer>=3.3
+  - cloudpickle>=3.0
+  - filelock>=3.15
+  - h5py>=3.11
+  - ipykernel>=6.29
+  - ipywidgets>=8.1
+  - jupyterlab>=4.2
+  - matplotlib-base>=3.9
+  - numpy>=2.0
+  - pandas>=2.2
+  - papermill>=2.6
+  - psutil>=6.0
+  - pyarrow>=17
+  - python-xxhash>=3.4
+  - pytorch>=2.11
+  - pyyaml>=6.0
+  - safetensors>=0.5
+  - scikit-learn>=1.5
+  - scipy>=1.13
+  - tensorboard>=2.17
+  - tqdm>=4.66
+  - transformers>=5.0
+  - zstandard>=0.23
+  - pip:
+      # conda-forge's faiss needs an older MKL than its torch brings, and then fails to import.
+      - faiss-cpu>=1.11
+      - -e .

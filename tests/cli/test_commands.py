@@ -1,0 +1,73 @@
+import os
+import subprocess
+import sys
+
+import nbformat
+import pytest
+
+import workbench as wb
+from workbench.cli import main
+from workbench.notebook import parameters
+
+DEFAULTS = {"lr": 0.1, "steps": 5, "fp16": True, "name": "x", "out": None, "limit": None, "stages": ["a"]}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        *(("lr", "1e-4", 1e-4), ("steps", "1e3", 1000), ("fp16", "false", False), ("fp16", "no", False)),
+        *(("name", "007", "007"), ("name", "no", "no"), ("name", "None", None), ("out", "1e3", "1e3")),
+        *(("limit", "12", 12), ("stages", "b", ["b"]), ("stages", "[b, 2]", ["b", 2])),
+    ],
+)
+def test_values_are_typed_like_their_defaults(name, text, expected):
+    for value in (
+        parameters.from_text(name, text, DEFAULTS),
+        parameters.from_yaml(f"{name}: {text}", DEFAULTS, "")[name],
+    ):
+        assert value == expected and type(value) is type(expected)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_parameter_files_as_editors_save_them(tmp_path, encoding):
+    (tmp_path / "é.YAML").write_bytes("# mine\r\nlr: 1e-4\r\n\r\nname: 'Zoë'\r\n".encode(encoding))
+    assert parameters.from_file(tmp_path / "é.YAML", DEFAULTS) == {"lr": 1e-4, "name": "Zoë"}
+
+
+@pytest.mark.parametrize("text", ["lr: fast", "lr: 1\nlr: 2", "- a", "lr: [", "fp16: 2", "stages: &a [*a]"])
+def test_bad_yaml_is_refused(text):
+    with pytest.raises(wb.WorkbenchError):
+        parameters.from_yaml(text, DEFAULTS, "file")
+
+
+def test_run_checks_names_first_and_reports_a_failing_cell(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("JUPYTER_DATA_DIR", str(tmp_path))
+    assert main(["run", "quickstart", "-p", "chunk_lenght", "32"]) == 1
+    assert "Did you mean 'chunk_length'?" in capsys.readouterr().err and not list(tmp_path.iterdir())
+
+    cells = [nbformat.v4.new_code_cell(code) for code in ("name = 'x'", "print(repr(name))", "1 / len(name[3:])")]
+    cells[0].metadata.tags = ["parameters"]
+    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
+    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), "my {own}.ipynb")
+    assert main(["run", "my {own}.ipynb", "-p", "name", "007"]) == 1
+    printed = capsys.readouterr()
+    assert printed.out.startswith("'007'") and "ZeroDivisionError" in printed.err
+    assert (tmp_path / "my {own}.out.ipynb").exists()
+
+
+def test_init_keeps_edited_notebooks(tmp_path, capsys):
+    assert main(["init", str(tmp_path)]) == 0
+    (tmp_path / "quickstart.ipynb").write_text("mine")
+    assert main(["init", str(tmp_path)]) == 0
+    assert (tmp_path / "quickstart.ipynb").read_text() == "mine" and (tmp_path / "build_retro.ipynb").exists()
+    assert "Kept your" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_doctor_explains_a_broken_package(tmp_path):
+    (tmp_path / "faiss.py").write_text("raise ImportError('libmkl.so is missing')")
+    command, environment = [sys.executable, "-m", "workbench.cli", "doctor"], os.environ | {"PYTHONPATH": str(tmp_path)}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 1 and "1 problem(s)" in done.stdout and "ok      two-rank job" in done.stdout
+    assert "BROKEN  faiss-cpu: ImportError: libmkl.so is missing; run: pip install" in done.stdout
