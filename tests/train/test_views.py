@@ -62,4 +62,5 @@ def test_the_stepper_shows_masks_escapes_text_and_survives_a_bad_step(tmp_path):
     batch, page = trainer.batch(3), stepper.content.value
     assert f"{(batch['labels'] != IGNORE).sum()} scored tokens" in page and "<img" not in page and "&lt;" in page
     assert all(f"sample {sample}<" in page for sample in batch["sample"])
+    assert page in stepper._repr_mimebundle_()["text/html"]
     assert 'class="wb-masked" title="seen as &lt;|mask|&gt;"' in page

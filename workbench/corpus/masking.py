@@ -49,22 +49,21 @@ class Masker:
             )
         self._mask_id = tokenizer.mask_id
         self._probability = probability
-        self._special = np.array(sorted(tokenizer.special_ids), np.int64)
-        self._ordinary = np.setdiff1d(np.arange(tokenizer.vocab_size), self._special)
+        self._is_ordinary = ~np.isin(np.arange(tokenizer.vocab_size), tokenizer.special_ids)
+        self._ordinary = np.flatnonzero(self._is_ordinary)
         self._words = _word_starts(tokenizer) if whole_words else None
 
     def __call__(self, tokens: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """The tokens as the model sees them, and the labels."""
-        choice, treatment = rng.random((2, len(tokens)))
+        choice, treatment, other = rng.random((3, len(tokens)))
         if self._words is not None:
             starts, ends = (table.take(tokens, mode="clip") for table in self._words)
             starts[1:] |= ends[:-1]
             starts[0] = True
             choice = choice[np.cumsum(starts) - 1]
-        scored = (choice < self._probability) & ~np.isin(tokens, self._special)
+        scored = (choice < self._probability) & self._is_ordinary.take(tokens, mode="clip")
         shown = np.where(scored & (treatment < 0.8), self._mask_id, tokens)
-        replaced = scored & (treatment >= 0.9)
-        shown[replaced] = self._ordinary[rng.integers(len(self._ordinary), size=replaced.sum())]
+        shown = np.where(scored & (treatment >= 0.9), self._ordinary[(other * len(self._ordinary)).astype(int)], shown)
         return shown, np.where(scored, tokens, IGNORE)
 
 

@@ -186,6 +186,8 @@ def start(
     inherited = ("LOCAL_RANK", "TORCHELASTIC_", "PET_")
     environment = {name: value for name, value in os.environ.items() if not name.startswith(inherited)}
     environment.update({f"{pool}_NUM_THREADS": threads for pool in ("OMP", "MKL", "OPENBLAS", "RAYON")})
+    # OpenMP's threads spin for milliseconds after each operation, which is ruinous once the kernel needs a core too.
+    environment.setdefault("GOMP_SPINCOUNT", "1000")
     environment["WORKBENCH_PROGRESS"] = "0"
     if nodes.count == 1:
         loopback = "lo0" if sys.platform == "darwin" else "lo"

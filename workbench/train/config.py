@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -13,10 +14,27 @@ from workbench.errors import InvalidValue, check_bool, check_choice, check_float
 # These change how a run is computed or recorded, not what it computes, so they may differ when it resumes.
 _FREE = (
     *("micro_batch_size", "precision", "activation_checkpointing", "compile", "loader_workers"),
-    *("log_every", "val_every", "save_every", "save_checkpoints", "keep_checkpoints"),
+    *("log_every", "val_every", "val_samples", "save_every", "save_checkpoints", "keep_checkpoints"),
 )
 
 
+def _naming_misspellings(cls: Any) -> Any:
+    """Have a dataclass answer an unknown keyword with the one that was probably meant."""
+    known, initialise = [field.name for field in dataclasses.fields(cls)], cls.__init__
+
+    @functools.wraps(initialise)
+    def checked(self: Any, **settings: Any) -> None:
+        for name in settings:
+            if name not in known:
+                choices = " or ".join(difflib.get_close_matches(name, known)) or f"one of {', '.join(known)}"
+                raise InvalidValue(f"{cls.__name__} has no setting {name!r}; use {choices}.")
+        initialise(self, **settings)
+
+    cls.__init__ = checked
+    return cls
+
+
+@_naming_misspellings
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
     """How to train. A step is one update from ``global_batch_size`` samples, on any layout.
@@ -55,14 +73,6 @@ class TrainConfig:
     save_every: int = 500  # The last step and a new best are saved too. 0 saves only those.
     save_checkpoints: bool = True
     keep_checkpoints: int = 2  # The newest ones; the best is kept besides.
-
-    def __new__(cls, **settings: Any) -> TrainConfig:
-        known = [field.name for field in dataclasses.fields(cls)]
-        for name in settings:
-            if name not in known:
-                choices = " or ".join(difflib.get_close_matches(name, known)) or f"one of {', '.join(known)}"
-                raise InvalidValue(f"TrainConfig has no setting {name!r}; use {choices}.")
-        return super().__new__(cls)
 
     def __post_init__(self) -> None:
         def check(checker: Any, names: str, *limits: Any, optional: bool = False) -> None:

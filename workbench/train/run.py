@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -155,10 +155,38 @@ class Run:
         An interrupt stops a run that this kernel started, unless it is detached: the workers first save their step,
         or end at once on a second interrupt.
         """
+        with self._waiting() as going:
+            while going():
+                time.sleep(_POLL_SECONDS)
+        return self._outcome()
+
+    def __await__(self) -> Generator[Any, None, Run]:
+        """``await run`` in a cell is ``run.wait()``, except that widgets, the Stop button among them, keep working."""
+        import asyncio
+
+        with self._waiting() as going:
+            while going():
+                yield from asyncio.sleep(_POLL_SECONDS).__await__()
+        return self._outcome()
+
+    @contextmanager
+    def _waiting(self) -> Iterator[Callable[[], bool]]:
+        """Yields a function that moves a progress bar, and tells whether to wait on."""
         owned = self._watcher is not None and not self._watcher.detached
+
+        def going() -> bool:
+            status = self._folder.status()
+            if status.get("loss") is not None:
+                bar.set_postfix(loss=f"{status['loss']:.3f}", refresh=False)
+            bar.update(status["step"] - bar.n)
+            return self._has_workers if self._watcher else status["state"] in ("starting", "running")
+
         try:
-            with _raising_on_sigterm() if owned else nullcontext():
-                self._follow()
+            with (
+                _raising_on_sigterm() if owned else nullcontext(),
+                progress(self.config.train_steps, "Training", "step", initial=self.step) as bar,
+            ):
+                yield going
         except BaseException:
             if owned:
                 self.stop(timeout=_SECONDS_TO_SAVE)
@@ -166,6 +194,8 @@ class Run:
         finally:
             for dashboard in self._dashboards:  # An unattended notebook may end before they next look.
                 dashboard.refresh()
+
+    def _outcome(self) -> Run:
         if self._watcher is not None:
             if self._watcher.error is not None:
                 raise self._first_cause(self._watcher.error)
@@ -181,20 +211,6 @@ class Run:
         if self._summary["nodes"] > 1 and isinstance(error, WorkerFailed) and first:
             return WorkerFailed(first)
         return error
-
-    def _follow(self) -> None:
-        def going() -> bool:
-            return self._has_workers if self._watcher else self.running
-
-        if not going():
-            return
-        with progress(self.config.train_steps, "Training", "step", initial=self.step) as bar:
-            while going():
-                time.sleep(_POLL_SECONDS)
-                status = self._folder.status()
-                if status.get("loss") is not None:
-                    bar.set_postfix(loss=f"{status['loss']:.3f}", refresh=False)
-                bar.update(status["step"] - bar.n)
 
     def stop(self, *, wait: bool = True, timeout: float | None = None) -> Run:
         """Have the workers finish their step, save it and end. ``fit()`` continues from there.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from html import escape
 from itertools import groupby
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import ipywidgets as widgets
 import numpy as np
@@ -30,8 +30,8 @@ _STYLE = """<style>
 .wb-batches .wb-unscored { opacity: .45 }
 </style>"""
 _LEGEND = (
-    'Scored tokens, and what the model sees in their place: <span class="wb-masked"> the mask </span> '
-    '<span class="wb-random"> a random token </span> <span class="wb-kept"> the token itself </span>'
+    'In their place the model sees <span class="wb-masked">the mask</span>, '
+    '<span class="wb-random">a random token</span> or <span class="wb-kept">the token itself</span>.'
 )
 
 
@@ -63,6 +63,11 @@ class BatchStepper(widgets.VBox):
 
     def __repr__(self) -> str:
         return f"BatchStepper(step={self.step}; trainer.batch({self.step}) gives the arrays)"
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+        """Without a kernel, readers get the step as plain HTML, in which MathJax leaves dollar signs alone."""
+        static = f'<div class="wb-batches tex2jax_ignore mathjax_ignore">{self.content.value}</div>'
+        return {**super()._repr_mimebundle_(**options), "text/html": static}
 
     def _move(self, by: int) -> None:
         self.step = min(max(self.step + by, 1), self._trainer.config.train_steps)

@@ -41,7 +41,7 @@ def _curve(ax: Any, metrics: pd.DataFrame, name: str, x: str = "step", **style: 
     return ax.plot(points[:, 0], points[:, 1], marker=marker, markersize=4, linewidth=1.4, **style)[0]
 
 
-def draw_run(figure: Any, metrics: pd.DataFrame, steps: int) -> dict[str, Any]:
+def draw_run(figure: Any, metrics: pd.DataFrame) -> dict[str, Any]:
     """The losses, beside learning rate, gradient norm and throughput."""
     small = ("lr", "grad_norm", "tokens_per_second")
     axes: dict[str, Any] = figure.subplot_mosaic([["loss", name] for name in small], width_ratios=(3, 2))
@@ -59,16 +59,14 @@ def draw_run(figure: Any, metrics: pd.DataFrame, steps: int) -> dict[str, Any]:
         axes[name].set_ylim(0, 1.1 * metrics[name].max() if metrics[name].max() > 0 else 1)
     axes["tokens_per_second"].yaxis.set_major_formatter(EngFormatter(sep=""))
     for ax in axes.values():
-        ax.set_xlim(0, steps * 1.02)
+        ax.set_xlim(0, max([1, *metrics.step.tail(1)]) * 1.02)
     return axes
 
 
 def plot_run(run: Run, figure: Any = None) -> dict[str, Any]:
     import matplotlib.pyplot as plt
 
-    return draw_run(
-        figure or plt.figure(figsize=FIGURE_SIZE, layout="constrained"), run.metrics, run.config.train_steps
-    )
+    return draw_run(figure or plt.figure(figsize=FIGURE_SIZE, layout="constrained"), run.metrics)
 
 
 def _named(runs: tuple[Any, ...]) -> dict[str, Run]:

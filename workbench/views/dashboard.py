@@ -45,6 +45,7 @@ class Dashboard(widgets.VBox):
         self.stop_button.on_click(lambda _: self._stop())
         self._stopping = False
         self._drawn: object = None
+        self._next_drawing = 0.0
         self._lock = threading.Lock()
         if self.refresh():
             threading.Thread(target=self._follow, daemon=True).start()
@@ -53,13 +54,8 @@ class Dashboard(widgets.VBox):
         return "Dashboard(run.plot() draws the same curves without a kernel)"
 
     def _follow(self) -> None:
-        pause = 0.5
-        while True:
-            time.sleep(pause)
-            began = time.monotonic()
-            if self.comm is None or not threading.main_thread().is_alive() or not self.refresh():
-                return
-            pause = max(1.0, 8 * (time.monotonic() - began))  # Drawing should not take the workers' cores.
+        while self.comm is not None and threading.main_thread().is_alive() and self.refresh():
+            time.sleep(0.5)
 
     def _stop(self) -> None:
         try:
@@ -68,7 +64,6 @@ class Dashboard(widgets.VBox):
             self._say(str(error))
         else:
             self._stopping = self.stop_button.disabled = True
-            self.refresh()
 
     def _say(self, text: str | None) -> None:
         style = "color:var(--jp-error-color1,#c00);white-space:pre-wrap;line-height:1.3;max-height:18em;overflow:auto"
@@ -94,16 +89,20 @@ class Dashboard(widgets.VBox):
         self.status.value = " · ".join(parts)
         self.stop_button.disabled = self._stopping or not running
         self._say(run.error)
-        self._draw(run.metrics, steps)
+        if not running or time.monotonic() > self._next_drawing:
+            began = time.thread_time()
+            self._draw(run.metrics)
+            # Drawing should not take the workers' cores.
+            self._next_drawing = time.monotonic() + max(1.0, 8 * (time.thread_time() - began))
         return running
 
-    def _draw(self, metrics: pd.DataFrame, steps: int) -> None:
-        if self._drawn == (drawn := (len(metrics), metrics.loss.sum(), steps)):
+    def _draw(self, metrics: pd.DataFrame) -> None:
+        if self._drawn == (drawn := (len(metrics), metrics.loss.sum())):
             return
         self._drawn = drawn
         known = {name: values.iloc[-1] for name in _FIGURES if len(values := metrics[name].dropna())}
         self.figures.value = " · ".join(_FIGURES[name].format(value) for name, value in known.items())
         figure, picture = Figure(FIGURE_SIZE, layout="constrained"), io.BytesIO()
-        draw_run(figure, metrics, steps)
+        draw_run(figure, metrics)
         figure.savefig(picture, format="png", dpi=110)
         self.curves.value = picture.getvalue()
