@@ -1,9 +1,11 @@
 """Time and memory of converting a checkpoint of over 2 GB, beside copying its files.
 
-Each conversion runs in a fresh interpreter, whose anonymous memory (Linux's RssAnon) is sampled from outside. The
-source is in the page cache for both sides, and both start a few seconds after the last output was deleted: on a virtual
-machine, pages that were freed a moment ago are much cheaper to write to than the others. A conversion flushes its files
-to disk before it publishes them, so the copy is timed twice: flushed likewise, and left in the page cache.
+Each conversion runs in a fresh interpreter, whose anonymous memory (Linux's RssAnon) is sampled from outside. A
+conversion flushes its files to disk before it publishes them, so the copy is timed twice: flushed likewise, and left in
+the page cache.
+
+The source is in the page cache for both sides. Each also starts just after a scratch copy was written and deleted: a
+virtual machine may hand free pages back to its host, and the first write to those costs up to ten times as much.
 """
 
 import json
@@ -20,14 +22,14 @@ from pathlib import Path
 from workbench.checkpoints import CheckpointInfo, convert, save_sharded
 from workbench.models import ModelConfig, tensor_specs
 
-CONFIG = ModelConfig(layers=20, hidden=1536, heads=16, vocab_size=50257, max_positions=1024)
+CONFIG = ModelConfig(layers=16, hidden=1536, heads=16, vocab_size=50257, max_positions=1024)
 TARGETS = [("megatron", 4, 2), ("workbench", 4, 2), ("huggingface", 1, 1)]
 REPEATS = 3
 
 CHILD = """
 import json, sys, time
 from workbench.checkpoints import convert
-print(flush=True)
+input('ready\\n')
 start, cpu = time.perf_counter(), time.process_time()
 convert(*json.loads(sys.argv[1]))
 print(time.perf_counter() - start, time.process_time() - cpu)
@@ -50,11 +52,19 @@ def anonymous_bytes(pid: int) -> int:
     return next((int(line.split()[1]) * 1024 for line in lines if line.startswith("RssAnon")), 0)
 
 
+def warm_up(source: Path, out: Path) -> None:
+    shutil.copytree(source, out)
+    shutil.rmtree(out)
+
+
 def time_conversion(source: Path, out: Path, target: tuple) -> dict:
     command = [sys.executable, "-c", CHILD, json.dumps([str(source), str(out), *target])]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, env={**os.environ, "OMP_NUM_THREADS": "1"}) as child:
+    environment = {**os.environ, "OMP_NUM_THREADS": "1"}
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, bufsize=0) as child:
         child.stdout.readline()
         interpreter = peak = anonymous_bytes(child.pid)
+        warm_up(source, out)
+        child.stdin.write(b"\n")
         while child.poll() is None:
             peak = max(peak, anonymous_bytes(child.pid))
             time.sleep(0.005)
@@ -65,7 +75,7 @@ def time_conversion(source: Path, out: Path, target: tuple) -> dict:
 
 
 def time_copy(source: Path, out: Path) -> dict:
-    time.sleep(3)  # About as long as the conversion's interpreter takes to start.
+    warm_up(source, out)
     start = time.perf_counter()
     shutil.copytree(source, out)
     cached = time.perf_counter() - start

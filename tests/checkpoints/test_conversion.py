@@ -1,9 +1,12 @@
 import argparse
+import errno
+import io
 import json
 import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -116,6 +119,23 @@ def test_a_killed_conversion_does_not_look_finished_and_resumes(golden, tmp_path
     assert error_against_megatron(load_model(tmp_path), source.parent) < TOLERANCE
 
 
+@pytest.mark.parametrize("format", ["megatron", "huggingface", "workbench"])
+def test_a_disk_that_fills_up_is_named(tmp_path, monkeypatch, format):
+    class Filling(io.FileIO):
+        def write(self, data):
+            if self.tell() + len(data) > 10_000:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return super().write(data)
+
+    (_, source), real = saved(tmp_path / "source"), Path.open
+    with monkeypatch.context() as patch, pytest.raises(WorkbenchError, match="is full"):
+        patch.setattr(
+            Path, "open", lambda path, *a, **k: Filling(path, "w") if path.name == "weights" else real(path, *a, **k)
+        )
+        convert(source, tmp_path / "out", format)
+    assert convert(source, tmp_path / "out", format, verify=True).verification.tensors == 36
+
+
 def test_verification_finds_a_changed_value(tmp_path):
     _, source = saved(tmp_path / "source")
     assert convert(source, tmp_path / "out", "huggingface", verify=True).verification.tensors == 36
@@ -169,10 +189,10 @@ def test_an_unexpected_tensor_is_an_error_or_on_request_a_warning(copy_of, tmp_p
     assert "layers.1.adapter.weight" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_vocabulary_files_as_editors_save_them(tmp_path, encoding):
+@pytest.mark.parametrize(("encoding", "end"), [("utf-8", "\r"), ("utf-8-sig", "\r\n"), ("utf-16", "\n")])
+def test_vocabulary_files_as_editors_save_them(tmp_path, encoding, end):
     ids = {"[PAD]": 0, "\u2028": 1, "é": 2}
-    (tmp_path / "vocab.txt").write_bytes(("\r\n".join(ids) + "\r\n\r\n").encode(encoding))
+    (tmp_path / "vocab.txt").write_bytes((end.join(ids) + 2 * end).encode(encoding))
     (tmp_path / "vocab.json").write_text(json.dumps(ids), encoding)
     assert read_vocabulary(tmp_path / "vocab.txt") == read_vocabulary(tmp_path / "vocab.json") == ids
 

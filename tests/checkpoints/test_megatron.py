@@ -1,4 +1,5 @@
 import argparse
+import io
 import tempfile
 import zipfile
 from pathlib import Path
@@ -173,6 +174,26 @@ def test_our_models_keep_their_logits_in_megatrons_format(tmp_path, settings):
     model, source = saved(tmp_path / "source", **settings)
     quiet_convert(source, tmp_path / "out", tp=2, pp=2, verify=True)
     assert torch.equal(load_model(tmp_path / "out")(tokens(2, 8)).logits, model(tokens(2, 8)).logits)
+
+
+def test_transformer_engines_names_and_extra_state(golden, copy_of):
+    source = copy_of("gpt-core/torch-tp2pp2")
+    for file in list(source.rglob("*.pt")):
+        with editing(file) as content:
+            content["model"] = {
+                key.replace("input_layernorm.", "self_attention.linear_qkv.layer_norm_").replace(
+                    "pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_"
+                ): io.BytesIO(b"state") if tensor is None else tensor
+                for key, tensor in content["model"].items()
+            }
+    assert error_against_megatron(load_model(source), golden / "gpt-core") < TOLERANCE
+
+
+def test_the_users_own_allow_list_is_left_as_it_was(golden):
+    with torch.serialization.safe_globals([argparse.Namespace]):
+        before = set(torch.serialization.get_safe_globals())
+        Checkpoint(golden / "gpt/tp1pp1")
+        assert set(torch.serialization.get_safe_globals()) == before
 
 
 def test_an_iteration_can_be_opened_by_its_folder(golden):

@@ -1,3 +1,4 @@
+import inspect
 import json
 import subprocess
 import sys
@@ -11,6 +12,10 @@ from workbench.models import ModelConfig
 def test_config_loads_without_torch():
     code = "import sys, workbench as wb; print(wb.ModelConfig(kind='retro')); assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
+
+
+def test_help_lists_the_settings():
+    assert list(inspect.signature(ModelConfig).parameters)[:3] == ["kind", "layers", "hidden"]
 
 
 def test_json_round_trip():

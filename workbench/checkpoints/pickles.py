@@ -20,13 +20,19 @@ from workbench.errors import InvalidValue
 
 
 class StandIn:
-    """Takes the place of an enum or a loss scaler of Megatron's, which is not installed. It is never written."""
+    """Takes the place of an object whose class is never imported, and keeps its ``state``. It is never written."""
 
-    def __init__(self, *values: object) -> None:
-        self.values = values
+    state: Any = None
+
+    def __init__(self, *arguments: object) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
 
 
 _STAND_INS = [
+    "_io.BytesIO",  # Transformer Engine's _extra_state
     *(
         f"megatron.{module}.{name}"
         for module in ("model.enums", "core.enums", "legacy.model.enums", "core.transformer.enums")
@@ -56,7 +62,9 @@ def _refusal(file: Path, name: str) -> InvalidValue:
 
 def load_torch_file(file: Path, content: IO[bytes] | None = None) -> Any:
     """What ``torch.save`` wrote to ``file``, or to its part ``content``. A zip file's tensors are mapped, not read."""
-    with reading(file), torch.serialization.safe_globals(_ALLOWED), warnings.catch_warnings():
+    # On leaving, torch withdraws all that it was given, even what the user had allowed before.
+    allowed = [entry for entry in _ALLOWED if entry not in torch.serialization.get_safe_globals()]
+    with reading(file), torch.serialization.safe_globals(allowed), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Detected pickle protocol")
         try:
             mapped = content is None and zipfile.is_zipfile(file)
@@ -67,21 +75,8 @@ def load_torch_file(file: Path, content: IO[bytes] | None = None) -> Any:
             raise ValueError("it is not a pickle of tensors") from None
 
 
-class Record:
-    """What a pickled object was made from: its constructor's ``arguments``, and its ``state``."""
-
-    arguments: tuple[Any, ...] = ()
-    state: Any = None
-
-    def __init__(self, *arguments: Any) -> None:
-        self.arguments = arguments
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-
 def load_records(file: Path) -> Any:
-    """Distributed Checkpoint's ``.metadata``, with a ``Record`` for each object. None of its classes is imported."""
+    """Distributed Checkpoint's ``.metadata``, with a ``StandIn`` for each object. None of its classes is imported."""
 
     class Reader(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
@@ -90,7 +85,7 @@ def load_records(file: Path) -> Any:
             if (module, name) == ("torch", "Size"):
                 return tuple
             if module.startswith("torch.distributed.checkpoint.") or f"{module}.{name}" in _RECORDS:
-                return type(name, (Record,), {})  # A class of its own, since a pickle can set a class's attributes.
+                return type(name, (StandIn,), {})  # A class of its own, since a pickle can set a class's attributes.
             raise _refusal(file, f"{module}.{name}")
 
     with reading(file):

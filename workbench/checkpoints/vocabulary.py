@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from pathlib import Path
 
 from workbench.checkpoints.source import Source
@@ -15,9 +16,9 @@ def read_vocabulary(file: Path) -> dict[str, int]:
     try:
         content = file.read_bytes()
         text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        if file.suffix.lower() != ".json":  # Only a line feed ends a token; others of Unicode's breaks can be tokens.
-            lines = text.rstrip("\r\n \t").split("\n")
-            ids = {line.strip(" \t\r"): number for number, line in enumerate(lines)} if text.strip() else {}
+        if file.suffix.lower() != ".json":  # Not splitlines: Unicode's other line breaks can be tokens.
+            lines = re.split(r"\r\n?|\n", text.rstrip("\r\n \t"))
+            ids = {line.strip(" \t"): number for number, line in enumerate(lines)} if text.strip() else {}
         elif isinstance((ids := json.loads(text)).get("model"), dict):
             from tokenizers import Tokenizer
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import functools
+import inspect
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -35,6 +37,11 @@ class _Checked(type):
                 remedy = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}."
                 raise InvalidValue(f"{name!r} is not a model setting; {remedy}")
         return super().__call__(*args, **settings)
+
+    @property
+    def __signature__(cls) -> inspect.Signature:
+        """What ``help`` and ``?`` show, in place of the signature above."""
+        return inspect.signature(functools.partial(vars(cls)["__init__"], None))
 
 
 @dataclass(frozen=True, repr=False)

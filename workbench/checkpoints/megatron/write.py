@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,17 @@ from workbench.checkpoints.writer import Target, Writer
 from workbench.models import ModelConfig
 
 _ALIGNMENT = 64
+
+
+@contextmanager
+def _true_write_error() -> Iterator[None]:
+    """After a failed write, as on a full disk, torch raises a second error while it closes the archive."""
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error.__context__, OSError):
+            raise error.__context__ from None
+        raise
 
 
 class MegatronWriter(Writer):
@@ -85,7 +97,7 @@ class MegatronWriter(Writer):
         if self.target.core and pp == 1:  # A tied output layer has no weight, but still this entry.
             model["output_layer._extra_state"] = None
         args = argparse.Namespace(**{**self._args, "rank": stage * tp + rank})
-        with file.open("wb") as stream:  # With a path, torch would hide why a write failed.
+        with file.open("wb") as stream, _true_write_error():  # With a path, torch would hide why a write failed.
             torch.save(
                 {"args": args, "checkpoint_version": 3.0, "iteration": self.source.info.step, "model": model}, stream
             )
