@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from workbench.errors import WorkbenchError
 
 if TYPE_CHECKING:
-    from workbench.checkpoints import Checkpoint, convert, load_model
+    from workbench.checkpoints import Checkpoint, convert, load_model, retrofit
     from workbench.corpus import Blend, Corpus, Tokenizer
     from workbench.launch import Nodes
     from workbench.models import ModelConfig
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _NAMES = {
-    "checkpoints": ("Checkpoint", "convert", "load_model"),
+    "checkpoints": ("Checkpoint", "convert", "load_model", "retrofit"),
     "corpus": ("Blend", "Corpus", "Tokenizer"),
     "launch": ("Nodes",),
     "models": ("ModelConfig",),
@@ -52,6 +52,7 @@ __all__ = [
     "compare",
     "convert",
     "load_model",
+    "retrofit",
     "verify",
 ]
 

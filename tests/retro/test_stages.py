@@ -62,7 +62,7 @@ def test_a_corrupt_neighbour_file_is_an_error(copy, sample_corpus, sample_retro)
     file = next(copy.glob("query-*/train/ids.npy"))
     size = file.stat().st_size
     file.write_bytes(file.read_bytes()[:128] + b"\xff" * 3 + b"\x7f" * (size - 131))
-    with pytest.raises(wb.WorkbenchError, match="corrupt at train sample 0"):
+    with pytest.raises(wb.WorkbenchError, match="train holds corrupt neighbours"):
         wb.RetroInspector(copy).neighbors(0, 0)
     file.write_bytes(b"")
     with pytest.raises(wb.WorkbenchError, match=r"ids\.npy has 0 bytes"):

@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 
-def progress(total: int | None, description: str, unit: str = "it", initial: int = 0) -> Any:
+def progress(total: int | None, description: str, unit: str = "it", initial: int = 0, *, quiet: bool = False) -> Any:
     """A tqdm bar with time left, which goes away when it closes. ``WORKBENCH_PROGRESS=0`` or ``1`` forces it."""
     from tqdm.auto import tqdm
 
@@ -15,5 +15,11 @@ def progress(total: int | None, description: str, unit: str = "it", initial: int
     shown = setting != "0" if setting else "ipykernel" in sys.modules or sys.stderr.isatty()
     scale = total is not None and total >= 10_000
     return tqdm(
-        total=total, desc=description, unit=unit, initial=initial, unit_scale=scale, leave=False, disable=not shown
+        total=total,
+        desc=description,
+        unit=unit,
+        initial=initial,
+        unit_scale=scale,
+        leave=False,
+        disable=quiet or not shown,
     )

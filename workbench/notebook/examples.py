@@ -47,3 +47,9 @@ def print_neighbors(
     show(f"Sample {sample_id}, chunk {chunk_id}: {title}", text)
     for rank, row in enumerate(table.head(count).itertuples(), 1):
         show(f"Neighbour {rank}: {row.title} (overlap {row.overlap}, with the next chunk {row.next_overlap})", row.text)
+
+
+def gravest_finding(report: pd.DataFrame) -> pd.Series:
+    """The row of ``retro.audit()`` to look at first."""
+    rank = report["severity"].map({"error": 0, "warning": 1, "info": 2}).fillna(3)
+    return report.loc[rank.idxmin()]

@@ -9,6 +9,7 @@ from typing import Any
 from workbench import store
 from workbench.corpus import Corpus
 from workbench.errors import InvalidValue
+from workbench.retro import RetroInspector, build_retro
 
 
 def _data_home() -> Path:
@@ -58,3 +59,18 @@ def corpus(source: Any, out: store.StrPath, tokenizer: Any = None, **options: An
         if path.suffix in (".bin", ".idx") or os.path.exists(f"{path}.idx"):
             return Corpus.open(path, tokenizer)
     return Corpus.build(source, out, tokenizer, **options)
+
+
+def retro(
+    retro_dir: store.StrPath | int | None,
+    source: Any,
+    out: store.StrPath | int | None,
+    *,
+    index: str = "auto",
+    **options: Any,
+) -> RetroInspector:
+    """Open ``retro_dir``; for ``None``, a folder that is built from ``source`` with this ``index``."""
+    if retro_dir is None:
+        home = folder(out, "neighbors", source)
+        retro_dir = build_retro(corpus(source, home / "corpus"), home / f"retro-{index}", index=index).path
+    return RetroInspector(_restore(retro_dir), **options)

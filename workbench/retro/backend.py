@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 from workbench.corpus import Tokenizer
 from workbench.errors import InvalidValue, check_int
 from workbench.retrieval.embedders import Embedder
+from workbench.retro.duplicates import Documents
 
 
 def check_seq_length(seq_length: object, chunk_length: int) -> int:
@@ -33,6 +35,7 @@ class Chunks:
     mask: np.ndarray  # (..., token), true where real
     dataset: np.ndarray
     document: np.ndarray
+    offset: np.ndarray  # of the first token in its document
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Sample:
     tokens: np.ndarray  # (chunk + 1, token)
     mask: np.ndarray  # (chunk + 1, token), true where real
     documents: np.ndarray  # (chunk + 1,), the document in which each chunk starts; -1 for padding
+    offsets: np.ndarray  # (chunk + 1,), where in that document
     doc_ids: np.ndarray  # the documents that the first seq_length + 1 tokens touch
     neighbors: np.ndarray  # (chunk, neighbour), database ids, best first; -1 where missing
     scores: np.ndarray  # (chunk, neighbour), NaN where missing or not stored
@@ -85,8 +89,8 @@ class Backend(ABC):
     def chunks(self, ids: np.ndarray) -> Chunks: ...
 
     @abstractmethod
-    def with_continuation(self, ids: np.ndarray) -> np.ndarray:
-        """(..., 2): the chunks that the folder's format reads for a neighbour. They may be wrong ones."""
+    def with_continuation(self, ids: np.ndarray, count: int | None = None) -> np.ndarray:
+        """(..., count): the chunks that the folder's format reads for a neighbour. They may be wrong ones."""
 
     @abstractmethod
     def document_chunks(self, chunk: int) -> range:
@@ -101,12 +105,43 @@ class Backend(ABC):
     @abstractmethod
     def num_samples(self, split: str) -> int: ...
 
+    def num_distinct_samples(self, split: str) -> int:
+        """Samples beyond this count repeat the first ones."""
+        return self.num_samples(split)
+
     @abstractmethod
     def sampling(self, split: str) -> list[tuple[float, range]]:
         """The ranges of sample ids from which training draws, each with its weight."""
 
     @abstractmethod
     def sample(self, split: str, index: int) -> Sample: ...
+
+    @abstractmethod
+    def from_own_documents(self, split: str, index: int, sample: Sample) -> np.ndarray:
+        """For each chunk of a sample, how many stored neighbours the search should have excluded."""
+
+    @abstractmethod
+    def num_files(self, split: str) -> int:
+        """How many files should hold the split's neighbours."""
+
+    @abstractmethod
+    def unreadable(self, split: str) -> Iterator[tuple[str, range]]:
+        """Why a file of neighbours cannot be opened, and the samples that it affects."""
+
+    @abstractmethod
+    def documents(self, split: str) -> list[Documents]:
+        """Each dataset's documents. Those of ``"train"`` are the database's."""
+
+    @abstractmethod
+    def first_chunk(self, dataset: int, document: int) -> int:
+        """The database id at which a document starts, or -1."""
+
+    def missed_neighbors(self, split: str, seed: int) -> Iterator[tuple[int, int, int, int]]:
+        """For some chunks: sample, chunk, and how many of how many exact neighbours are not stored. Needs vectors."""
+        return iter(())
+
+    def check_writable(self, file: Path) -> None:  # noqa: B027 - most folders have no objection
+        """Refuse a file of the user's that would land where nothing may be written."""
 
     @abstractmethod
     def embedder_tokens(self, text: str) -> list[int]: ...

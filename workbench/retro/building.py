@@ -37,6 +37,7 @@ def build_retro(
     seed: int = 0,
     *,
     valid: Corpus | Blend | None = None,
+    drop_leaks: bool = False,
     stages: str | Sequence[str] | None = None,
     workers: int | None = None,
     batch_size: int = 128,
@@ -54,6 +55,7 @@ def build_retro(
         index: ``"auto"``, ``"exact"``, ``"bm25"``, a faiss factory string, or an object with ``build(vectors)`` and
             ``search(queries, k)``.
         valid: Validation text, instead of a split of ``corpus``.
+        drop_leaks: Leave out the training documents that nearly copy a validation document.
         stages: Run only these of ``"chunk"``, ``"embed"``, ``"index"`` and ``"query"``.
         nodes: Share the work with other machines that make the same call on a shared folder.
     """
@@ -81,6 +83,7 @@ def build_retro(
         as_embedder(embedder).probing([text for text in probes if text]) if searcher.uses_vectors else None,
         searcher,
         chunk_length,
+        check_bool("drop_leaks", drop_leaks),
         check_int("num_neighbors", num_neighbors),
         seed,
         None if workers is None else check_int("workers", workers),
@@ -129,6 +132,7 @@ class _Pipeline:
     embedder: Embedder | None
     index: Index
     chunk_length: int
+    drop_leaks: bool
     num_neighbors: int
     seed: int
     workers: int | None
@@ -145,8 +149,9 @@ class _Pipeline:
             label: store.fingerprint([(part.name, part.corpus.fingerprint) for part in self.parts[split]])
             for split, label in sources.items()
         }
+        chunking = {"chunk_length": self.chunk_length, "valid_fraction": fraction, "drop_leaks": self.drop_leaks}
         decided_by: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
-            "chunk": ({"chunk_length": self.chunk_length, "valid_fraction": fraction, "seed": self.seed}, corpora)
+            "chunk": ({**chunking, "seed": self.seed}, corpora)
         }
         if self.embedder is not None:
             name = Path(self.embedder.name).name
@@ -172,7 +177,8 @@ class _Pipeline:
         for split in SPLITS:
             out = project.folder(stage, split)
             if stage == "chunk":
-                build_chunks(self.parts[split], self.chunk_length, out, **shared)
+                unlike = self.parts["valid"] if self.drop_leaks and split == "train" else ()
+                build_chunks(self.parts[split], self.chunk_length, out, unlike=unlike, **shared)
             elif stage == "embed":
                 embedder = self.embedder
                 if split == "valid" and embedder is not None and embedder.type == "tfidf":

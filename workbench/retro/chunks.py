@@ -6,8 +6,10 @@ titles and tokenizer, so a Retro folder does not need its corpus.
 
 from __future__ import annotations
 
+import bisect
 import itertools
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,7 @@ from workbench import launch, store
 from workbench.corpus import Blend, Corpus, Tokenizer
 from workbench.corpus.indexed import token_dtype
 from workbench.errors import InvalidValue
+from workbench.retro.duplicates import Documents, Signatures
 
 KIND, VERSION = "retro-chunks", 1
 # ``document`` indexes the corpus that was given. Documents of one ``group`` never retrieve each other.
@@ -47,6 +50,13 @@ class Part:
         sizes = self.spans[1]
         return np.where(sizes > 0, sizes // chunk_length + 1, 0)
 
+    def as_documents(self) -> Documents:
+        """Numbered by their place in this part."""
+        starts, sizes = self.spans
+        return Documents(
+            self.corpus.tokens, range(len(starts)), lambda rows: (starts[rows], (starts + sizes)[rows]), -1
+        )
+
     @property
     def fingerprint(self) -> str:
         return store.fingerprint(self.name, self.corpus.fingerprint, self.documents)
@@ -68,11 +78,32 @@ def side_parts(blend: Blend, side: Blend) -> list[Part]:
     return parts
 
 
-def build_chunks(parts: list[Part], chunk_length: int, out: Path, *, overwrite: bool, assist: bool) -> None:
-    plan = store.Plan(KIND, VERSION, {"chunk_length": chunk_length}, {part.name: part.fingerprint for part in parts})
+def _without_copies(parts: list[Part], held_out: Sequence[Part]) -> list[Part]:
+    train, valid = (Signatures([part.as_documents() for part in side]) for side in (parts, held_out))
+    leaks = np.array(list(train.copies_in(valid)), np.int64)
+    if len(leaks) == len(train):
+        raise InvalidValue("Every training document nearly copies a validation document; choose other validation text.")
+    return [
+        replace(part, documents=np.delete(part.documents, train.document[leaks[train.dataset[leaks] == dataset]]))
+        for dataset, part in enumerate(parts)
+    ]
+
+
+def build_chunks(
+    parts: list[Part], chunk_length: int, out: Path, *, unlike: Sequence[Part] = (), overwrite: bool, assist: bool
+) -> None:
+    """Documents that nearly copy one of ``unlike`` are left out."""
+    parameters = {"chunk_length": chunk_length, "unlike": [part.fingerprint for part in unlike]}
+    plan = store.Plan(KIND, VERSION, parameters, {part.name: part.fingerprint for part in parts})
+
+    def write() -> dict[str, Any]:
+        kept = _without_copies(parts, unlike) if unlike else parts
+        dropped = sum(len(part.documents) for part in parts) - sum(len(part.documents) for part in kept)
+        return {**_write(kept, chunk_length, job.path), "dropped": dropped}
+
     with store.build(out, plan, overwrite=overwrite, assist=assist) as job:
         if job.needed:
-            job.finish(lambda: _write(parts, chunk_length, job.path))
+            job.finish(write)
 
 
 def _write(parts: list[Part], chunk_length: int, folder: Path) -> dict[str, Any]:
@@ -134,6 +165,7 @@ class ChunkTable:
         self.split_records: dict[str, Any] = folder.summary["datasets"]
         self.datasets = list(self.split_records)
         self.edges = np.array(folder.summary["edges"])  # Dataset d has the rows from edges[d] to edges[d + 1].
+        self.dropped: int = folder.summary["dropped"]
         self.end_token: int = folder.summary["end_token"]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -152,6 +184,20 @@ class ChunkTable:
 
     def groups(self, rows: np.ndarray) -> np.ndarray:
         return self.documents["group"][self.owners[rows]]
+
+    def find(self, dataset: int, document: int) -> int:
+        """The row of ``documents`` at which this document is, or would be."""
+        return bisect.bisect_left(self.documents, (dataset, document), key=lambda row: (row[0], row[1]))
+
+    def as_documents(self, dataset: int) -> Documents:
+        rows = self.documents[self.find(dataset, 0) : self.find(dataset + 1, 0)]
+
+        def spans(documents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            found, length = rows[np.searchsorted(rows["document"], documents)], self.tokens.shape[1]
+            starts = found["start"] * length
+            return starts, np.maximum(starts, (found["end"] - 1) * length + self.lengths[found["end"] - 1])
+
+        return Documents(self.tokens.reshape(-1), rows["document"], spans, self.end_token)
 
     def text_lengths(self, rows: np.ndarray) -> np.ndarray:
         """Without the end token. A row that holds only that has no text, and takes no part in retrieval."""

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import bisect
 import itertools
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,18 @@ from workbench import launch, store
 from workbench.corpus import Tokenizer
 from workbench.errors import Damaged, InvalidValue
 from workbench.retrieval import Embeddings
+from workbench.retrieval.blocks import sample_rows
 from workbench.retrieval.embedders import Embedder
 from workbench.retrieval.indexes import Queries, stored_index
+from workbench.retrieval.indexes.base import rerank
+from workbench.retrieval.indexes.exact import ExactIndex
 from workbench.retro import search
 from workbench.retro.backend import Backend, Chunks, Sample, check_seq_length
 from workbench.retro.chunks import ChunkTable
+from workbench.retro.duplicates import Documents
 from workbench.retro.project import SPLITS, Project
+
+_RECALL_CHUNKS = 500
 
 
 class FolderBackend(Backend):
@@ -78,20 +84,20 @@ class FolderBackend(Backend):
         mask = np.arange(self.chunk_length) < np.where(real, table.lengths[rows], 0)[..., None]
         documents = table.documents[table.owners[rows]]
         tokens = np.where(mask, table.tokens[rows].astype(np.int64), self.end_token)
-        return Chunks(tokens, mask, np.where(real, documents["dataset"], -1), np.where(real, documents["document"], -1))
+        dataset, document = (np.where(real, documents[name], -1) for name in ("dataset", "document"))
+        return Chunks(tokens, mask, dataset, document, (rows - documents["start"]) * self.chunk_length)
 
-    def with_continuation(self, ids: np.ndarray) -> np.ndarray:
+    def with_continuation(self, ids: np.ndarray, count: int | None = None) -> np.ndarray:
         ends = self._database.documents["end"][self._database.owners[np.maximum(ids, 0)]]
-        return np.stack([ids, np.where((ids >= 0) & (ids + 1 < ends), ids + 1, -1)], axis=-1)
+        read = ids[..., None] + np.arange(count or 2)
+        return np.where((ids[..., None] >= 0) & (read < ends[..., None]), read, -1)
 
     def document_chunks(self, chunk: int) -> range:
         document = self._database.documents[self._database.owners[chunk]]
         return range(int(document["start"]), int(document["end"]))
 
     def title(self, split: str, dataset: int, document: int) -> str:
-        table = self.tables[split]
-        row = bisect.bisect_left(table.documents, (dataset, document), key=lambda row: (row[0], row[1]))
-        return table.titles[row]
+        return self.tables[split].titles[self.tables[split].find(dataset, document)]
 
     def dataset_name(self, split: str, dataset: int) -> str:
         return self.tables[split].datasets[dataset]
@@ -105,19 +111,24 @@ class FolderBackend(Backend):
         filled = [(weight, ids) for weight, ids in zip(weights, ranges, strict=True) if ids]
         return [(weight / sum(weight for weight, _ in filled), ids) for weight, ids in filled]
 
-    def sample(self, split: str, index: int) -> Sample:
-        table, edges, count = self.tables[split], self.sample_edges[split], self.num_neighbors
+    def _rows(self, split: str, index: int) -> tuple[int, np.ndarray, np.ndarray]:
+        """A sample's dataset, its rows and the one after them, and which of those exist."""
+        table, edges = self.tables[split], self.sample_edges[split]
         dataset = int(np.searchsorted(edges, index, side="right")) - 1
         rows = table.edges[dataset] + (index - edges[dataset]) * self._per_sample + np.arange(self._per_sample + 1)
         real = rows < table.edges[dataset + 1]
-        rows = np.where(real, rows, rows[0])
+        return dataset, np.where(real, rows, rows[0]), real
+
+    def sample(self, split: str, index: int) -> Sample:
+        table, count = self.tables[split], self.num_neighbors
+        dataset, rows, real = self._rows(split, index)
         mask = np.arange(self.chunk_length) < np.where(real, table.lengths[rows], 0)[:, None]
         owners = table.documents[table.owners[rows]]
 
         stored_ids, stored_scores, folder = self._neighbors[split]
         ids, scores = stored_ids[rows[:-1]].astype(np.int64), stored_scores[rows[:-1]]
         if ids.min() < -1 or ids.max() >= self.num_chunks or not np.isfinite(scores[ids >= 0]).all():
-            raise Damaged(f"{folder.path} is corrupt at {split} sample {index}; build again with overwrite=True.")
+            raise Damaged(f"{folder.path} holds corrupt neighbours; build again with overwrite=True.")
         foreign = (self._database.groups(np.maximum(ids, 0))[..., None] != owners["group"]).all(-1)
         usable = (ids >= 0) & real[:-1, None] & foreign
         order = np.argsort(~usable, axis=1, kind="stable")[:, :count]  # Close the gaps.
@@ -126,10 +137,56 @@ class FolderBackend(Backend):
             np.where(mask, table.tokens[rows].astype(np.int64), self.end_token),
             mask,
             np.where(real, owners["document"], -1),
+            (rows - owners["start"]) * self.chunk_length,
             np.unique(owners["document"]),
             np.take_along_axis(np.where(usable, ids, -1), order, 1),
             np.take_along_axis(np.where(usable, scores, np.nan), order, 1),
         )
+
+    def from_own_documents(self, split: str, index: int, sample: Sample) -> np.ndarray:
+        rows, real = (part[:-1] for part in self._rows(split, index)[1:])
+        ids = self._neighbors[split][0][rows]
+        own = self._database.groups(np.maximum(ids, 0)) == self.tables[split].groups(rows)[:, None]
+        return np.asarray((own & (ids >= 0)).sum(1) * real)
+
+    def num_files(self, split: str) -> int:
+        return 1
+
+    def unreadable(self, split: str) -> Iterator[tuple[str, range]]:
+        return iter(())  # Opening the folder has checked every file's size.
+
+    def documents(self, split: str) -> list[Documents]:
+        return [self.tables[split].as_documents(dataset) for dataset in range(len(self.tables[split].datasets))]
+
+    def first_chunk(self, dataset: int, document: int) -> int:
+        return int(self._database.documents["start"][self._database.find(dataset, document)])
+
+    def missed_neighbors(self, split: str, seed: int) -> Iterator[tuple[int, int, int, int]]:
+        stages, table = self.project.stages, self.tables[split]
+        if "query" not in stages or stored_index(stages["index"]["parameters"]["index"], self.num_chunks).uses_texts:
+            return
+        samples = sample_rows(self.num_samples(split), -(-_RECALL_CHUNKS // self._per_sample), seed).tolist()
+        places = [
+            (index, chunk, rows[chunk])
+            for index in samples
+            for _, rows, real in [self._rows(split, index)]
+            for chunk in np.flatnonzero(real[:-1] & (table.text_lengths(rows[:-1]) > 0)).tolist()
+        ]
+        if not places:
+            return
+        rows, k = np.array([row for _, _, row in places]), min(10, self.num_neighbors)
+        queries = np.asarray(Embeddings(self.project.folder("embed", split)).vectors[rows], np.float32)
+        train = search.Side(self._database, self.embeddings.path)
+        best, true = search.Searcher(ExactIndex(), self.project.folder("index"), train)(
+            Queries(queries), k, table.groups(rows)
+        )
+        ids = self._neighbors[split][0][rows, :k]
+        stored, _ = rerank(self.embeddings.vectors, queries, np.where(ids < self.num_chunks, ids, -1), k)
+        wanted = (true >= 0).sum(1)
+        worst = np.where(true >= 0, best, np.inf).min(1, keepdims=True)  # A tie with this one is as good.
+        found = np.minimum(wanted, ((stored >= worst) | np.isclose(stored, worst, 1e-5, 0)).sum(1))
+        for (index, chunk, _), hits, count in zip(places, found.tolist(), wanted.tolist(), strict=True):
+            yield index, chunk, count - hits, count
 
     def lend(self, embedder: Embedder | None, device: str) -> None:
         self._lent = None if embedder is None or embedder.type == "tfidf" else embedder  # The stored one is fitted.
@@ -174,6 +231,8 @@ class FolderBackend(Backend):
     def describe(self) -> dict[str, Any]:
         stages = self.project.stages
         facts: dict[str, Any] = {"stages": ", ".join(stages)}
+        if stages["chunk"]["parameters"]["drop_leaks"]:
+            facts["leaking documents dropped"] = self._database.dropped
         for stage in list(stages)[1:]:
             facts |= stages[stage]["parameters"]
         if "index" in stages and "recall" in (index := store.open_folder(self.project.folder("index")).summary):

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,37 +12,57 @@ import numpy as np
 
 from workbench import store
 from workbench.corpus import Blend, Corpus, Tokenizer, as_blend
-from workbench.errors import InvalidValue, check_bool, check_choice, check_int
-from workbench.retrieval.blocks import sample_rows
+from workbench.errors import InvalidValue, NotFound, WorkbenchError, check_bool, check_choice, check_int
 from workbench.retrieval.embedders import as_embedder
+from workbench.retro.audit import audit
 from workbench.retro.backend import Backend
 from workbench.retro.folder import FolderBackend
+from workbench.retro.marks import Marks
+from workbench.retro.megatron import MegatronBackend, is_work_directory
 from workbench.retro.model_methods import ModelMethods
-from workbench.retro.retrieved import neighbor_table, overlap_table
+from workbench.retro.retrieved import neighbor_table
+from workbench.retro.survey import Survey, choose_samples, compare_neighbors
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from workbench.views.neighbor_browser import NeighborBrowser
+    from workbench.views.statistics import Statistics
 
 
 class RetroInspector(ModelMethods):
-    """The samples, database and neighbours of a Retro folder. Opening takes the same time at any size.
+    """The samples, database and neighbours of a Retro folder, or of a work directory of Megatron-LM's.
 
     Args:
-        seq_length: Another sample length than the stored default; any multiple of the chunk length.
-        embedder: For ``search``, where the folder was built with your own embedder, or its model has moved.
+        seq_length: Another sample length than the stored default; any multiple of the chunk length. Ours only.
+        embedder: For ``search``, where the folder does not hold its embedder.
+        relocate: For a Megatron directory: old folders of its corpus or vocabularies, mapped to where they are now.
+        tokenizer: For a Megatron directory whose tokenizer is not GPT-2's kind.
     """
 
     def __init__(
-        self, path: store.StrPath, seq_length: int | None = None, *, embedder: Any = None, device: str = "auto"
+        self,
+        path: store.StrPath,
+        seq_length: int | None = None,
+        *,
+        embedder: Any = None,
+        relocate: Mapping[store.StrPath, store.StrPath] | None = None,
+        tokenizer: Any = None,
+        device: str = "auto",
     ) -> None:
-        self._backend: Backend = FolderBackend(store.as_path("path", path), seq_length)
-        device = check_choice("device", device, ("auto", "cpu", "cuda"))
-        self._backend.lend(None if embedder is None else as_embedder(embedder), device)
+        root = store.as_path("path", path)
+        self._options = {"relocate": relocate, "tokenizer": tokenizer}
+        self._backend: Backend = (
+            MegatronBackend(root, seq_length, relocate, tokenizer)
+            if is_work_directory(root)
+            else FolderBackend(root, seq_length)
+        )
+        self._backend.lend(
+            None if embedder is None else as_embedder(embedder), check_choice("device", device, ("auto", "cpu", "cuda"))
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RetroInspector, (self.path, self.seq_length)
+        return partial(RetroInspector, **self._options), (self.path, self.seq_length)
 
     @property
     def path(self) -> Path:
@@ -90,16 +113,51 @@ class RetroInspector(ModelMethods):
         seed: int = 0,
         random_neighbors: bool = False,
     ) -> pd.DataFrame:
-        """A row for each chunk: its largest ``overlap`` and ``next_overlap`` over its first ``k`` neighbours.
+        """A row for each chunk: its largest ``overlap`` and ``next_overlap`` over its first ``k`` neighbours,
+        and ``r``, the overlap as a share of its tokens.
 
         About ``limit`` chunks are measured, from randomly chosen samples; ``None`` measures all.
         ``random_neighbors`` draws the neighbours at random, as a baseline.
         """
-        count = self.get_pt_num_samples(data_key)
-        wanted = count if limit is None else -(-check_int("limit", limit) * self.chunk_length // self.seq_length)
-        samples = sample_rows(count, wanted, check_int("seed", seed, 0))
+        samples = choose_samples(self._backend, self._split(data_key), limit, seed)
         chance = np.random.default_rng(seed) if random_neighbors else None
-        return overlap_table(self._backend, data_key, samples, check_int("k", k), chance)
+        return Survey(self._backend, check_int("k", k), chance).add(data_key, samples).chunks
+
+    def audit(self, *, limit: int | None = 100_000, seed: int = 0) -> pd.DataFrame:
+        """A row for each check: its ``count`` among ``checked``, its ``severity``, and ``examples`` to ``browse``.
+
+        A split or database of more than ``limit`` chunks is sampled; ``None`` reads everything.
+        """
+        return audit(self._backend, None if limit is None else check_int("limit", limit), check_int("seed", seed, 0))
+
+    def statistics(
+        self, *, k: int = 10, limit: int | None = 5000, seed: int = 0, marks: store.StrPath | None = None
+    ) -> Statistics:
+        """A widget of overlap, scores, sources and hubs over ``limit`` chunks a split. A click filters its browser."""
+        from workbench.views.statistics import Statistics
+
+        return Statistics(self, check_int("k", k), limit, seed, marks=marks)
+
+    def compare(
+        self, other: RetroInspector, data_key: str = "train", *, k: int = 10, limit: int | None = 5000, seed: int = 0
+    ) -> pd.DataFrame:
+        """A row for this set of neighbours and one for another over the same chunks. ``browse(beside=)`` shows both."""
+        backends = dict(zip(self._names_beside(other), (self._backend, other._backend), strict=True))
+        return compare_neighbors(backends, self._split(data_key), check_int("k", k), limit, seed)
+
+    def _names_beside(self, other: RetroInspector) -> tuple[str, str]:
+        if not isinstance(other, RetroInspector):
+            raise InvalidValue(f"{other!r:.200} is no RetroInspector; open the other folder with RetroInspector(path).")
+        facts = [retro._backend.describe() for retro in (self, other)]
+        first, second = (" · ".join(known[name] for name in ("embedder", "index") if name in known) for known in facts)
+        return (first, second) if first and second and first != second else ("this set", "the other set")
+
+    def marks(self, path: store.StrPath) -> pd.DataFrame:
+        """The marks that ``browse(marks=path)`` saved, a row for each."""
+        file = store.as_path("marks", path)
+        if not file.is_file():
+            raise NotFound(f"{file} does not exist; make marks with browse(marks=...), or check the path.")
+        return Marks(file).table()
 
     def plot_overlaps(self, ax: Any = None, *, k: int = 10, limit: int | None = 2000) -> Any:
         """Plot the share of chunks that share a run of each length with a neighbour, beside random chunks."""
@@ -127,11 +185,9 @@ class RetroInspector(ModelMethods):
         import pandas as pd
 
         backend = self._backend
-        facts = {
-            "chunk_length": self.chunk_length,
-            "seq_length": self.seq_length,
-            "database chunks": backend.num_chunks,
-        }
+        facts = {"chunk_length": self.chunk_length, "seq_length": self.seq_length}
+        with suppress(NotFound):
+            facts["database chunks"] = backend.num_chunks
         facts |= {f"{split} samples": backend.num_samples(split) for split in backend.splits}
         return pd.Series(facts | backend.describe(), dtype=object).to_frame("value")
 
@@ -141,22 +197,30 @@ class RetroInspector(ModelMethods):
         chunk_id: int = 0,
         data_key: str | None = None,
         *,
-        num_neighbors: int = 4,
+        num_neighbors: int | None = None,
         model: Any = None,
         **options: Any,
     ) -> NeighborBrowser:
         """A widget for reading samples beside their neighbours.
 
-        With a ``model`` it starts on the validation split, and shows what the neighbours did to each token's loss.
+        Args:
+            model: Start on the validation split, and show what the neighbours did to each token's loss.
+            examples: Walk through these: the examples of an ``audit`` row, or rows of ``overlaps()``.
+            beside: Another inspector over the same chunks, whose neighbours are shown next to these.
+            marks: A JSON Lines file in which to keep the marks that you give to neighbours.
         """
         if model is not None:
             from workbench.views.explain_browser import ExplainBrowser
 
-            return ExplainBrowser(self, sample_id, chunk_id, data_key or "valid", num_neighbors, model=model, **options)
+            return ExplainBrowser(self, sample_id, chunk_id, data_key, num_neighbors, model=model, **options)
         from workbench.views.neighbor_browser import NeighborBrowser
 
-        return NeighborBrowser(self, sample_id, chunk_id, data_key or "train", num_neighbors, **options)
+        count = 4 if num_neighbors is None else num_neighbors
+        return NeighborBrowser(self, sample_id, chunk_id, "train" if data_key is None else data_key, count, **options)
 
     def __repr__(self) -> str:
+        chunks = ""
+        with suppress(WorkbenchError):
+            chunks = f"chunks={self._backend.num_chunks:_}, "
         samples = "".join(f", {split}_samples={self._backend.num_samples(split):_}" for split in self._backend.splits)
-        return f"RetroInspector(chunks={self._backend.num_chunks:_}, chunk_length={self.chunk_length}{samples})"
+        return f"RetroInspector({chunks}chunk_length={self.chunk_length}{samples})"

@@ -97,8 +97,8 @@ class MegatronMethods:
 
     def get_db_chunk_and_continuation_text(self, idx: int) -> list[str]:
         """[chunk, continuation]."""
-        ids = self._backend.with_continuation(np.array([check_id("database chunk", idx, self._backend.num_chunks)]))
-        return [self.gpt_to_text(tokens) for tokens in self._backend.chunks(ids[0, :2]).tokens]
+        ids = self._backend.with_continuation(np.array([check_id("database chunk", idx, self._backend.num_chunks)]), 2)
+        return [self.gpt_to_text(tokens) for tokens in self._backend.chunks(ids[0]).tokens]
 
     def get_pt_num_samples(self, data_key: str) -> int:
         """How many samples "train" or "valid" has."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from workbench.retro.backend import Backend, Sample
+from workbench.retro.backend import Backend
 from workbench.retro.overlap import longest_run
 
 if TYPE_CHECKING:
@@ -87,36 +87,3 @@ def neighbor_table(
             "continuation": texts(slice(length, None)),
         }
     )
-
-
-def overlap_table(
-    backend: Backend, split: str, samples: np.ndarray, k: int, chance: np.random.Generator | None = None
-) -> pd.DataFrame:
-    """A row for each chunk of these samples that is not all padding, measured against its first ``k`` neighbours."""
-    import pandas as pd
-
-    parts = []
-    step = max(1, 256 * backend.chunk_length // backend.seq_length)
-    for start in range(0, len(samples), step):
-        numbers = samples[start : start + step]
-        loaded: list[Sample] = [backend.sample(split, int(number)) for number in numbers]
-        tokens, mask, ids, scores = (
-            np.stack([getattr(sample, name) for sample in loaded]) for name in ("tokens", "mask", "neighbors", "scores")
-        )
-        if chance is not None:
-            ids, scores = chance.integers(backend.num_chunks, size=ids.shape), np.full_like(scores, np.nan)
-        found = retrieve(backend, ids[:, :, :k])
-        lengths = mask[:, :-1].sum(-1)
-        columns = {
-            "sample_id": numbers[:, None],
-            "chunk_id": np.arange(lengths.shape[1]),
-            "tokens": lengths,
-            "neighbors": (found.ids >= 0).sum(-1),
-            "score": scores[:, :, 0].astype(np.float64),
-            "overlap": found.overlap(tokens[:, :-1], mask[:, :-1]).max(-1),
-            "next_overlap": found.overlap(tokens[:, 1:], mask[:, 1:]).max(-1),
-        }
-        parts.append(
-            pd.DataFrame({name: np.broadcast_to(c, lengths.shape)[lengths > 0] for name, c in columns.items()})
-        )
-    return pd.concat(parts, ignore_index=True)

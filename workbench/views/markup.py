@@ -54,7 +54,9 @@ def title(value: str) -> str:
     return tag("b", text(value[:300]), class_="wb-title") if value else ""
 
 
-def bars(counts: Any, tips: Sequence[str], ticks: Sequence[str], action: str, current: int | None) -> str:
+def bars(
+    counts: Any, tips: Sequence[str], ticks: Sequence[str], action: str, current: int | None, prefix: str = ""
+) -> str:
     """A histogram whose bars can be clicked, with evenly spaced labels under it."""
     tallest = max(1, *counts)
     columns = (
@@ -64,7 +66,7 @@ def bars(counts: Any, tips: Sequence[str], ticks: Sequence[str], action: str, cu
             class_="wb-bar",
             title=tip,
             data_action=action if count else None,
-            data_value=index,
+            data_value=f"{prefix}{index}",
             aria_current="true" if index == current else None,
         )
         for index, (count, tip) in enumerate(zip(counts, tips, strict=True))

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import random
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import traitlets
 
-from workbench.errors import InvalidValue, check_choice, check_id, check_int
-from workbench.retro.backend import Sample
+from workbench import store
+from workbench.errors import Damaged, InvalidValue, NotFound, check_choice, check_id, check_int
+from workbench.retro.backend import Backend, Sample
+from workbench.retro.marks import LABELS, Marks, pair_record
 from workbench.retro.retrieved import plain_text, retrieve
-from workbench.views.markup import button, choice, group, heading, note, number_box, tag, text
+from workbench.retro.survey import Passages, Place, check_same_chunks
+from workbench.views.markup import button, choice, group, heading, note, number_box, tag, text, title
 from workbench.views.page import Page, state
 from workbench.views.passages import Comparison, legend, source_heading
 
@@ -41,12 +45,34 @@ class NeighborBrowser(Page):
     min_run = state(traitlets.Any(4))
     _tour = state(traitlets.Any(None, allow_none=True))  # A label, and the places that Previous and Next walk through.
     _stop = state(traitlets.Int())
+    _passages = state(traitlets.Any(None, allow_none=True))  # Database chunks that are shown instead of a sample.
 
-    def __init__(self, retro: RetroInspector, sample_id: int, chunk_id: int, data_key: str, num_neighbors: int) -> None:
-        self._retro, self._backend = retro, retro._backend
+    def __init__(
+        self,
+        retro: RetroInspector,
+        sample_id: int,
+        chunk_id: int,
+        data_key: str,
+        num_neighbors: int,
+        *,
+        examples: Any = None,
+        beside: RetroInspector | None = None,
+        marks: store.StrPath | None = None,
+    ) -> None:
+        self._retro, self._backend, self._beside = retro, retro._backend, beside
         self._per_sample = retro.seq_length // retro.chunk_length
         self._searched: tuple[Any, ...] = (None,)
+        self._on_screen: list[int] = []
+        self._marks = None
+        if marks is not None:
+            self._backend.check_writable(file := store.as_path("marks", marks))
+            self._marks = Marks(file)
+        if beside is not None:
+            self._names = retro._names_beside(beside)
+            check_same_chunks(self._backend, beside._backend)
         super().__init__(data_key=data_key, sample_id=sample_id, chunk_id=chunk_id, num_neighbors=num_neighbors)
+        if examples is not None:
+            self.show_chunks(examples, "Examples")
 
     @traitlets.validate("data_key", "sample_id", "chunk_id", "num_neighbors", "sort_by", "opened", "min_run")
     def _check(self, proposal: Any) -> Any:
@@ -66,6 +92,11 @@ class NeighborBrowser(Page):
         with self._holding():
             self.sample_id = min(self.sample_id, self._samples - 1)
 
+    @traitlets.observe("sample_id", "chunk_id")
+    def _leave_passages(self, _change: Any) -> None:
+        with self._holding():
+            self._passages = None
+
     @property
     def _samples(self) -> int:
         return self._retro.get_pt_num_samples(self.data_key)
@@ -83,26 +114,68 @@ class NeighborBrowser(Page):
         """Go to a chunk of a sample."""
         with self._one_change():
             self.data_key = self.data_key if data_key is None else data_key
-            self.sample_id, self.chunk_id, self.query, self.opened = sample_id, chunk_id, "", None
+            self.sample_id, self.chunk_id = sample_id, chunk_id
+            self.query, self.opened, self._passages = "", None, None
 
-    def show_chunks(self, chunks: pd.DataFrame | None, label: str = "Chosen chunks") -> None:
-        """Make Previous and Next walk through these rows of ``sample_id``, ``chunk_id`` and, optionally, ``data_key``.
-
-        ``retro.overlaps()`` gives such a table. ``None`` goes back to all samples.
+    def show_chunks(self, chunks: Any, label: str = "Chosen chunks") -> None:
+        """Make Previous and Next walk through the examples of an audit, or rows of ``sample_id``, ``chunk_id`` and,
+        optionally, ``data_key``, as ``retro.overlaps()`` gives them. ``None`` goes back to all samples.
         """
         with self._one_change():
             if chunks is None:
-                self._tour = None
+                self._tour = self._passages = None
                 return
-            if not {"sample_id", "chunk_id"} <= set(getattr(chunks, "columns", ())) or len(chunks) == 0:
-                raise InvalidValue("chunks must be a table with sample_id, chunk_id and at least one row.")
-            keys = chunks["data_key"] if "data_key" in chunks else [self.data_key] * len(chunks)
-            self._tour = label, list(zip(chunks["sample_id"].tolist(), chunks["chunk_id"].tolist(), keys, strict=True))
+            if {"sample_id", "chunk_id"} <= set(getattr(chunks, "columns", ())):
+                keys = chunks["data_key"].tolist() if "data_key" in chunks else [self.data_key] * len(chunks)
+                chunks = list(map(Place, chunks["sample_id"].tolist(), chunks["chunk_id"].tolist(), keys))
+            places = [chunks] if isinstance(chunks, Place | Passages) else chunks
+            if not isinstance(places, list) or not places or not all(isinstance(p, Place | Passages) for p in places):
+                raise InvalidValue(
+                    "There are no chunks to show; give an audit row's examples, or a table with sample_id and chunk_id."
+                )
+            self._tour = label, places
             self._go(0)
 
     def _go(self, stop: int) -> None:
         self._stop = stop % len(self._tour[1])
-        self.select(*self._tour[1][self._stop])
+        if isinstance(place := self._tour[1][self._stop], Passages):
+            self.query, self.opened, self._passages = "", None, place
+        else:
+            self.select(*place)
+
+    @property
+    def marks(self) -> pd.DataFrame:
+        """All marks in this browser's file."""
+        return self._marks_file.table()
+
+    @property
+    def _marks_file(self) -> Marks:
+        if self._marks is None:
+            raise InvalidValue("This browser has no file for marks; open it with browse(marks='marks.jsonl').")
+        return self._marks
+
+    def _pair(self, neighbor: int) -> dict[str, Any]:
+        sample = self._retro._sample(self.data_key, self.sample_id)
+        neighbor = check_id("database chunk", neighbor, self._backend.num_chunks)
+        return pair_record(self._backend, self.data_key, sample, self.chunk_id, neighbor)
+
+    def mark(self, neighbor: int, label: str | None, comment: str = "") -> None:
+        """Mark a database chunk as a ``"useful"``, ``"useless"`` or ``"leak"`` neighbour of the selected chunk."""
+        with self._one_change():
+            self._marks_file.set(self._pair(neighbor), label, comment)
+
+    def _on_mark(self, value: str) -> None:
+        neighbor, label = value.split(" ")
+        before, comment = self._marks_file.get(self._pair(int(neighbor)))
+        self.mark(int(neighbor), None if label == before else label, comment)
+
+    def _on_comment(self, value: list[str]) -> None:
+        self.mark(int(value[0]), self._marks_file.get(self._pair(int(value[0])))[0], value[1])
+
+    def save_html(self, path: store.StrPath) -> Path:
+        """Save what is shown as one file that needs neither Python nor a network."""
+        self._backend.check_writable(store.as_path("path", path))
+        return super().save_html(path)
 
     def _on_step(self, value: str) -> None:
         if self._tour:
@@ -153,51 +226,97 @@ class NeighborBrowser(Page):
         self.show_chunks(ranked, "Chunks by overlap" if whole else "A random sample of chunks, by overlap")
 
     def _on_untour(self, _value: None) -> None:
-        self._tour = None
+        self.show_chunks(None)
 
-    def _toolbar(self) -> str:
+    def _navigation(self) -> str:
         splits = (
             button(key, "split", key, aria_pressed=str(key == self.data_key).lower()) for key in self._backend.splits
         )
-        return "".join(
-            [
-                group(*splits, joined=True),
-                group(
-                    button("‹", "step", -1, title="Previous (up arrow)", aria_label="Previous"),
-                    number_box("Sample", "sample", self.sample_id, f"of {self._samples:,}"),
-                    button("›", "step", 1, title="Next (down arrow)", aria_label="Next"),
-                    button("Random", "random"),
-                    button("By overlap", "ranked", title="Walk through chunks from the largest overlap down"),
-                ),
-                group(
-                    number_box("Neighbours", "count", self.num_neighbors), choice("by", "sort", _ORDERS, self.sort_by)
-                ),
-                tag(
-                    "input",
-                    type="search",
-                    data_action="search",
-                    value=self.query,
-                    placeholder="Search the database",
-                    aria_label="Search the database",
-                ),
-            ]
+        return group(*splits, joined=True) + group(
+            button("‹", "step", -1, title="Previous (up arrow)", aria_label="Previous"),
+            number_box("Sample", "sample", self.sample_id, f"of {self._samples:,}"),
+            button("›", "step", 1, title="Next (down arrow)", aria_label="Next"),
+            button("Random", "random"),
         )
+
+    def _search_box(self) -> str:
+        label = "Search the database"
+        return tag("input", type="search", data_action="search", value=self.query, placeholder=label, aria_label=label)
+
+    def _toolbar(self) -> str:
+        ranked = button("By overlap", "ranked", title="Walk through chunks from the largest overlap down")
+        shown = group(
+            number_box("Neighbours", "count", self.num_neighbors), choice("by", "sort", _ORDERS, self.sort_by)
+        )
+        return self._navigation() + ranked + shown + self._search_box()
 
     def _body(self) -> str:
         if self.query.strip():
             return self._search_results()
-        sample, at = self._retro._sample(self.data_key, self.sample_id), self.chunk_id
-        pair = slice(at, at + 2)
-        comparison = Comparison(
-            self._backend, sample.tokens[pair], sample.mask[pair], sample.neighbors[at], sample.scores[at], self.min_run
-        )
-        comparison.choose(self.num_neighbors, self.sort_by)
+        if self._passages is not None:
+            return self._banner() + self._database_chunks(*self._passages)
+        try:
+            sample = self._retro._sample(self.data_key, self.sample_id)
+        except (Damaged, NotFound) as error:  # The samples around it can still be read.
+            self._on_screen = []
+            return self._banner() + tag("div", text(error), class_="wb-error")
+        comparison = self._compare(self._backend, sample)
+        cards = self._cards(comparison, min(self.num_neighbors, self._backend.num_neighbors), sample)
+        if self._beside is not None:
+            other = self._beside._sample(self.data_key, self.sample_id)
+            theirs = self._compare(self._beside._backend, other)
+            shown, slots = self._on_screen, min(self.num_neighbors, self._beside.num_neighbors)
+            columns = zip(self._names, (cards, self._cards(theirs, slots, other)), strict=True)
+            cards = tag("div", *(tag("div", heading(title(name)), body) for name, body in columns), class_="wb-columns")
+            self._on_screen = shown
+            comparison.include(theirs)
         sides = (self._side(sample, comparison, side) for side in (0, 1))
         asked = tag("div", tag("div", *sides, class_="wb-pair"), class_="wb-card wb-asked")
-        slots = min(self.num_neighbors, self._backend.num_neighbors)
-        return (
-            self._banner() + self._strip(sample) + asked + legend(self.min_run, True) + self._cards(comparison, slots)
+        return self._banner() + self._strip(sample) + asked + legend(self.min_run, True) + cards
+
+    def _compare(self, backend: Backend, sample: Sample) -> Comparison:
+        at, pair = self.chunk_id, slice(self.chunk_id, self.chunk_id + 2)
+        found = sample.neighbors[at], sample.scores[at]
+        comparison = Comparison(backend, sample.tokens[pair], sample.mask[pair], *found, self.min_run)
+        comparison.choose(self.num_neighbors, self.sort_by)
+        return comparison
+
+    def _database_chunks(self, chunk: int, other: int) -> str:
+        own = self._backend.chunks(np.array([check_id("database chunk", chunk, self._backend.num_chunks)]))
+        ids = np.array([chunk if other < 0 else other])
+        comparison = Comparison(self._backend, own.tokens, own.mask, ids, np.array([np.nan]), self.min_run)
+        comparison.choose(1, "score")
+        self._on_screen = []
+        if other < 0:
+            return comparison.card(0, opened=True)
+        head = heading(
+            source_heading(self._backend, "train", int(own.dataset[0]), int(own.document[0])), note(f"· chunk {chunk}")
         )
+        asked = tag("div", head, tag("div", comparison.query(0), class_="wb-padded"), class_="wb-card wb-asked")
+        return asked + comparison.card(0, opened=self.opened == other)
+
+    def _marking(self, sample: Sample | None, neighbor: int) -> str:
+        if self._marks is None or sample is None:
+            return ""
+        label, comment = self._marks.get(pair_record(self._backend, self.data_key, sample, self.chunk_id, neighbor))
+        buttons = (
+            button(name, "mark", f"{neighbor} {name}", aria_pressed=str(name == label).lower()) for name in LABELS
+        )
+        box = tag(
+            "input",
+            type="text",
+            data_action="comment",
+            data_key=neighbor,
+            value=comment,
+            placeholder="Comment",
+            aria_label="Comment",
+        )
+        saved = (
+            tag("div", title(label or ""), text(comment), class_="wb-marking wb-static-only")
+            if label or comment
+            else ""
+        )
+        return tag("div", *buttons, box, class_="wb-marking wb-live-only") + saved
 
     def _banner(self) -> str:
         if not self._tour:
@@ -262,9 +381,12 @@ class NeighborBrowser(Page):
         nothing = "" if len(comparison.shown) else tag("div", note("No chunk matches."), class_="wb-card wb-missing")
         return asked + legend(self.min_run, False) + self._cards(comparison, 0) + nothing
 
-    def _cards(self, comparison: Comparison, slots: int) -> str:
+    def _cards(self, comparison: Comparison, slots: int, sample: Sample | None = None) -> str:
         self._on_screen = comparison.found.ids[comparison.shown].tolist()
-        cards = [comparison.card(place, opened=chunk == self.opened) for place, chunk in enumerate(self._on_screen)]
+        cards = [
+            comparison.card(place, opened=chunk == self.opened, footer=self._marking(sample, chunk))
+            for place, chunk in enumerate(self._on_screen)
+        ]
         if (missing := slots - len(cards)) > 0:
             message = f"{missing} of {slots} neighbours missing: no more were found outside this sample's documents."
             cards.append(tag("div", note(message), class_="wb-card wb-missing"))

@@ -48,6 +48,10 @@ class Page(anywidget.AnyWidget):
         self.observe(self._changed, list(self.traits(draws=True)))
         self.on_msg(self._receive)
 
+    def _overview(self) -> str:
+        """What stands above the toolbar."""
+        return ""
+
     def _toolbar(self) -> str:
         raise NotImplementedError
 
@@ -55,9 +59,10 @@ class Page(anywidget.AnyWidget):
         raise NotImplementedError
 
     def _draw(self) -> None:
-        self._content = self._body()
+        overview, body = self._overview(), self._body()
+        self._content = overview + body
         alert = tag("div", text(self.error), class_="wb-error", role="alert") if self.error else ""
-        self._html = tag("div", self._toolbar(), class_="wb-toolbar") + alert + self._content
+        self._html = overview + tag("div", self._toolbar(), class_="wb-toolbar") + alert + body
 
     def _changed(self, change: Any) -> None:
         if self._held:

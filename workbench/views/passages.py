@@ -74,15 +74,20 @@ class Comparison:
         self._shared = [
             shared_tokens(*pair, *others, self._min_run) for pair in zip(self._tokens, self._mask, strict=True)
         ]
+        self._lighting = [self]
+
+    def include(self, other: Comparison) -> None:
+        """Mark in the query what another set of its neighbours shares with it, too."""
+        self._lighting.append(other)
 
     def query(self, side: int) -> str:
         """Side 0 is the query and side 1 the next chunk. Pointing at a neighbour leaves only its runs marked."""
         mask = self._mask[side]
-        shared = self._shared[side][0][:, mask]
-        lit_by = [" ".join(str(self.found.ids[n]) for n in self.shown[column]) for column in shared.T]
-        return passage(
-            token_texts(self._backend, self._tokens[side], mask), np.where(shared.any(0), side + 1, 0), lit_by
-        )
+        shared = np.concatenate([part._shared[side][0][:, mask] for part in self._lighting])
+        ids = np.concatenate([part.found.ids[part.shown] for part in self._lighting])
+        lit_by = [" ".join(map(str, ids[column])) for column in shared.T]
+        pieces = token_texts(self._backend, self._tokens[side], mask)
+        return passage(pieces, np.where(shared.any(0), side + 1, 0), lit_by)
 
     def card(self, place: int, *, opened: bool, footer: str = "") -> str:
         backend, found, rank = self._backend, self.found, int(self.shown[place])

@@ -1,0 +1,41 @@
+"""What the benchmarks share."""
+
+import statistics
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import psutil
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def interleaved(works: dict[str, Callable[[], object]], repeats: int = 3) -> dict[str, float]:
+    """Each work's median seconds. They take turns, so that all meet the same load."""
+    rounds = [{name: seconds(work) for name, work in works.items()} for _ in range(repeats)]
+    return {name: statistics.median(times[name] for times in rounds) for name in works}
+
+
+@contextmanager
+def peak_memory(process: psutil.Process | None = None) -> Iterator[list[float]]:
+    """Yields a list whose one item ends as the peak anonymous MB of a process and all that it started."""
+    root, peak, done = process or psutil.Process(), [0.0], threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.02):
+            with suppress(psutil.Error):
+                memory = [member.memory_info() for member in (root, *root.children(recursive=True))]
+                peak[0] = max(peak[0], sum(info.rss - info.shared for info in memory) / 1e6)
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield peak
+    finally:
+        done.set()
+        watcher.join()

@@ -1,0 +1,169 @@
+"""Checks of a set of neighbours, to make before training on it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from workbench.retrieval.blocks import sample_rows
+from workbench.retro.backend import Backend
+from workbench.retro.duplicates import Signatures
+from workbench.retro.retrieved import retrieve
+from workbench.retro.survey import Batch, Passages, Place, batches, choose_samples
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_EXAMPLES = 50
+_LEAST_RECALL = 0.9
+# Each check: what it counts, and the share of what was checked above which it is a warning (None: always an error).
+_CHECKS: dict[str, tuple[str, float | None]] = {
+    "missing neighbours": ("neighbour slots that hold -1", 0.01),
+    "own-document neighbours": ("stored neighbours from a document that should have been excluded", None),
+    "crossing continuations": ("neighbours whose continuation is another document's", 0),
+    "duplicate neighbours": ("neighbours with the same tokens as a better one of the same chunk", 0.1),
+    "hub chunks": ("database chunks retrieved over 10 times as often as the average, and over 20 times", 0.001),
+    "nearly all padding": ("database chunks of which at most a sixteenth is text", 0.1),
+    "unreadable blocks": ("files of neighbours that are missing, short or corrupt", None),
+    "validation leaks": ("validation documents with a near copy in the database", None),
+    "near-duplicate documents": ("database documents that nearly copy an earlier one", 0.05),
+    "recall": ("true nearest neighbours that are not among those stored", 1 - _LEAST_RECALL),
+}
+
+
+@dataclass
+class _Finding:
+    count: int = 0
+    checked: int = 0
+    examples: list[Place | Passages] = field(default_factory=list)
+    detail: str = ""
+
+    def add(self, count: int, checked: int, examples: list[Place] | list[Passages]) -> None:
+        self.count, self.checked = self.count + int(count), self.checked + int(checked)
+        self.examples += examples[: _EXAMPLES - len(self.examples)]
+
+    def severity(self, warn_above: float | None) -> str:
+        if self.count == 0:
+            return "ok" if self.checked else "not checked"
+        return "error" if warn_above is None else "warning" if self.count > warn_above * self.checked else "info"
+
+
+class _Audit:
+    def __init__(self, backend: Backend, limit: int | None, seed: int) -> None:
+        self._backend, self._limit, self._seed = backend, limit, seed
+        self.findings: dict[str, _Finding] = defaultdict(_Finding)
+        self._retrieved: list[np.ndarray] = [np.empty(0, np.int64)]
+        self._valid_places: dict[tuple[int, int], Place] = {}
+
+    def samples(self, split: str) -> None:
+        backend, unread = self._backend, dict[int, str]()
+        for batch in batches(backend, split, choose_samples(backend, split, self._limit, self._seed), unread):
+            self._batch(batch)
+        faults = {message: samples[0] for message, samples in backend.unreadable(split)}
+        faults |= {message: number for number, message in reversed(unread.items()) if message not in faults}
+        finding = self.findings["unreadable blocks"]
+        finding.add(len(faults), backend.num_files(split), [Place(number, 0, split) for number in faults.values()])
+        finding.detail = " ".join([finding.detail, *list(faults)[:5]]).strip()
+
+    def _batch(self, batch: Batch) -> None:
+        backend, ids = self._backend, batch.stack("neighbors")
+        found, real = retrieve(backend, ids), ids >= 0
+        tokens, mask = batch.stack("tokens")[:, :-1], batch.stack("mask")[:, :-1]
+        has_text = (mask & (tokens != backend.end_token)).any(-1)
+        pairs = zip(batch.numbers.tolist(), batch.samples, strict=True)
+        own = np.stack([backend.from_own_documents(batch.split, *pair) for pair in pairs])
+        weights = np.random.default_rng(0).integers(2**62, size=backend.chunk_length)
+        keys = np.where(real, found.tokens[..., : backend.chunk_length] @ weights, np.arange(ids.shape[-1]))
+        for check, counts, checked in (
+            ("missing neighbours", (~real).sum(-1) * has_text, has_text.sum() * ids.shape[-1]),
+            ("own-document neighbours", own, real.sum()),
+            ("crossing continuations", found.crosses.sum(-1), real.sum()),
+            ("duplicate neighbours", (np.diff(np.sort(keys), axis=-1) == 0).sum(-1), real.sum()),
+        ):
+            self.findings[check].add(counts.sum(), checked, batch.places(counts > 0, _EXAMPLES))
+        self._retrieved.append(ids[real])
+        if batch.split == "valid":
+            for number, sample in zip(batch.numbers.tolist(), batch.samples, strict=True):
+                for chunk, document in enumerate(sample.documents[:-1].tolist()):
+                    self._valid_places.setdefault((sample.dataset, document), Place(number, chunk, "valid"))
+
+    def hubs(self) -> None:
+        retrieved = np.concatenate(self._retrieved)
+        if len(retrieved):
+            chunks, times = np.unique(retrieved, return_counts=True)
+            order = np.argsort(-times, kind="stable")[
+                : (times > max(20, 10 * len(retrieved) / self._backend.num_chunks)).sum()
+            ]
+            finding = self.findings["hub chunks"]
+            finding.add(len(order), self._backend.num_chunks, list(map(Passages, chunks[order].tolist())))
+            finding.detail = f"They fill {times[order].sum() / len(retrieved):.1%} of all slots." if len(order) else ""
+
+    def padding(self) -> None:
+        backend = self._backend
+        ids = sample_rows(backend.num_chunks, self._limit or backend.num_chunks, self._seed)
+        for part in np.array_split(ids, -(-len(ids) // 8192)):
+            chunks = backend.chunks(part)
+            thin = part[(chunks.mask & (chunks.tokens != backend.end_token)).sum(1) * 16 <= backend.chunk_length]
+            self.findings["nearly all padding"].add(len(thin), len(part), list(map(Passages, thin.tolist())))
+
+    def copies(self) -> None:
+        backend = self._backend
+        share = min(1.0, 4 * (self._limit or backend.num_chunks) / backend.num_chunks)
+        database = Signatures([part.sampled(share, self._seed) for part in backend.documents("train")])
+        partial = f"Only {share:.1%} of the database's documents were read." if share < 1 else ""
+
+        def first_chunk(row: int) -> int:
+            return backend.first_chunk(int(database.dataset[row]), int(database.document[row]))
+
+        copies = database.copies_in(database)
+        pairs = (Passages(first_chunk(row), first_chunk(other)) for row, other in list(copies.items())[:_EXAMPLES])
+        self.findings["near-duplicate documents"].add(len(copies), len(database), [p for p in pairs if p.chunk >= 0])
+        self.findings["near-duplicate documents"].detail = self.findings["validation leaks"].detail = partial
+        if "valid" in backend.splits:
+            parts = backend.documents("valid")
+            share = min(1.0, (self._limit or 2**62) / max(1, sum(len(part.ids) for part in parts)))
+            valid = Signatures([part.sampled(share, self._seed) for part in parts])
+            leaks = valid.copies_in(database)
+            self.findings["validation leaks"].add(len(leaks), len(valid), [])
+            for row, other in list(leaks.items())[:_EXAMPLES]:
+                place = self._valid_places.get((int(valid.dataset[row]), int(valid.document[row])))
+                if place is not None or first_chunk(other) >= 0:
+                    self.findings["validation leaks"].examples.append(place or Passages(first_chunk(other)))
+
+    def recall(self) -> None:
+        finding = self.findings["recall"]
+        for split in self._backend.splits:
+            for sample_id, chunk_id, missed, wanted in self._backend.missed_neighbors(split, self._seed):
+                finding.add(missed, wanted, [Place(sample_id, chunk_id, split)] if missed else [])
+        if finding.checked:
+            finding.detail = f"Recall@10 against exact search is {1 - finding.count / finding.checked:.3f}."
+        else:
+            finding.detail = "It needs neighbours that were found by stored embeddings."
+
+
+def audit(backend: Backend, limit: int | None, seed: int) -> pd.DataFrame:
+    import pandas as pd
+
+    run = _Audit(backend, limit, seed)
+    for split in backend.splits:
+        run.samples(split)
+    for step in (run.hubs, run.padding, run.copies, run.recall):
+        step()
+    rows = []
+    for check, (meaning, warn_above) in _CHECKS.items():
+        finding = run.findings[check]
+        rows.append(
+            {
+                "check": check,
+                "count": finding.count,
+                "severity": finding.severity(warn_above),
+                "example": finding.examples[0] if finding.examples else None,
+                "checked": finding.checked,
+                "detail": f"Counts {meaning}. {finding.detail}".strip(),
+                "examples": finding.examples,
+            }
+        )
+    return pd.DataFrame(rows)

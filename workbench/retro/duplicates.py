@@ -1,0 +1,109 @@
+"""Documents that nearly copy each other: a Jaccard similarity of 0.8 or more between their sets of token 13-grams.
+
+MinHash proposes pairs, and each is then checked exactly, so there are no false finds. With 16 bands of 4 hashes, a pair
+at exactly 0.8 is missed once in 4,600 times.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from workbench.corpus.splitting import mix
+from workbench.retrieval.blocks import sample_rows
+
+_GRAM, _THRESHOLD = 13, 0.8
+_BANDS, _HASHES_PER_BAND = 16, 4
+_CANDIDATES_PER_BAND = 8
+_TOKENS_AT_ONCE = 1 << 18
+_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+_PERMUTATIONS = (mix(np.arange(_BANDS * _HASHES_PER_BAND), 1) | np.uint64(1)).astype(np.uint32)
+
+
+@dataclass(frozen=True)
+class Documents:
+    """Some of one dataset's documents. ``spans(ids)`` says where they start and end in ``tokens``."""
+
+    tokens: np.ndarray
+    ids: Sequence[int] | np.ndarray
+    spans: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+    end_token: int
+
+    def sampled(self, share: float, seed: int) -> Documents:
+        rows = sample_rows(len(self.ids), max(1, round(share * len(self.ids))), seed)
+        return replace(self, ids=self.ids.start + rows if isinstance(self.ids, range) else np.asarray(self.ids)[rows])
+
+
+def _grams(tokens: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A hash of every 13-gram, and where each document's begin. A shorter document is one gram."""
+    padded = np.maximum(sizes, _GRAM)
+    edges = np.cumsum(padded) - padded
+    offsets = np.arange(padded.sum()) - np.repeat(edges, padded)
+    stream = tokens.take(np.repeat(starts, padded) + offsets, mode="clip").astype(np.uint64) + np.uint64(1)
+    stream[offsets >= np.repeat(sizes, padded)] = 0
+    hashes = np.zeros(len(stream) - _GRAM + 1, np.uint64)
+    for shift in range(_GRAM):
+        hashes = hashes * _MULTIPLIER + stream[shift : shift + len(hashes)]
+    whole = (offsets <= np.repeat(padded - _GRAM, padded))[: len(hashes)]
+    counts = padded - _GRAM + 1
+    return mix(hashes[whole], 0), np.cumsum(counts) - counts
+
+
+class Signatures:
+    """The documents of several datasets, numbered in a row. Empty ones are left out."""
+
+    def __init__(self, datasets: list[Documents]) -> None:
+        self._datasets = datasets
+        columns, keys = [], [np.empty((0, _BANDS), np.uint64)]
+        for number, documents in enumerate(datasets):
+            ids = np.asarray(documents.ids, np.int64)
+            starts, ends = documents.spans(ids)
+            sizes = ends - starts - (documents.tokens.take(ends - 1, mode="clip") == documents.end_token)
+            ids, starts, sizes = (column[sizes > 0] for column in (ids, starts, sizes))
+            columns.append((np.full(len(ids), number), ids, starts, sizes))
+            cuts = np.flatnonzero(np.diff(np.cumsum(sizes) // _TOKENS_AT_ONCE, prepend=-1))
+            for first, last in itertools.pairwise([*cuts, len(ids)]):
+                keys.append(self._band_keys(*_grams(documents.tokens, starts[first:last], sizes[first:last])))
+        self.dataset, self.document, self._starts, self._sizes = map(np.concatenate, zip(*columns, strict=True))
+        self._keys = np.concatenate(keys)
+        self._gram_set = functools.lru_cache(maxsize=256)(self._read_gram_set)
+
+    def __len__(self) -> int:
+        return len(self.document)
+
+    @staticmethod
+    def _band_keys(grams: np.ndarray, edges: np.ndarray) -> np.ndarray:
+        short, keys = grams.astype(np.uint32), np.zeros((_BANDS, len(edges)), np.uint64)
+        for number, factor in enumerate(_PERMUTATIONS):
+            keys[number % _BANDS] = keys[number % _BANDS] * _MULTIPLIER + np.minimum.reduceat(short * factor, edges)
+        return keys.T
+
+    def _read_gram_set(self, row: int) -> np.ndarray:
+        tokens = self._datasets[self.dataset[row]].tokens
+        return np.unique(_grams(tokens, self._starts[row : row + 1], self._sizes[row : row + 1])[0])
+
+    def copies_in(self, others: Signatures) -> dict[int, int]:
+        """For each row that nearly copies one of ``others``, that one. Among themselves, rows look at earlier rows."""
+        pairs = [np.empty((0, 2), np.int64)]
+        for band in range(_BANDS):
+            order = np.argsort(others._keys[:, band], kind="stable")
+            first, end = (
+                np.searchsorted(others._keys[order, band], self._keys[:, band], side) for side in ("left", "right")
+            )
+            if others is self:
+                end = np.argsort(order)
+            for step in range(_CANDIDATES_PER_BAND):  # The nearest in the order of the corpus.
+                rows = np.flatnonzero(end - 1 - step >= first)
+                pairs.append(np.stack([rows, order[end[rows] - 1 - step]], 1))
+        found: dict[int, int] = {}
+        for row, other in np.unique(np.concatenate(pairs), axis=0).tolist():
+            if row not in found:
+                own, theirs = self._gram_set(row), others._gram_set(other)
+                shared = len(np.intersect1d(own, theirs, assume_unique=True))
+                if shared >= _THRESHOLD * (len(own) + len(theirs) - shared):
+                    found[row] = other
+        return found

@@ -1,0 +1,133 @@
+"""Statistics of a set of neighbours, above a browser that a click on any of them filters."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from workbench.retro.survey import Survey, choose_samples
+from workbench.views.markup import bars, heading, note, tag, text
+from workbench.views.neighbor_browser import NeighborBrowser
+
+if TYPE_CHECKING:
+    from workbench.retro import RetroInspector
+
+_BINS = 16
+_HUBS_SHOWN = 5
+
+
+def _panel(title: str, caption: str, body: str) -> str:
+    return tag(
+        "div", heading(tag("b", text(title)), note(caption)), tag("div", body, class_="wb-padded"), class_="wb-card"
+    )
+
+
+class Statistics(NeighborBrowser):
+    """The tables behind the panels are ``chunks``, ``sources`` and ``most_retrieved``."""
+
+    def __init__(self, retro: RetroInspector, k: int, limit: int | None, seed: int, **options: Any) -> None:
+        survey = Survey(retro._backend, k)
+        for split in retro._backend.splits:
+            survey.add(split, choose_samples(retro._backend, split, limit, seed))
+        self.chunks, self.sources, self.most_retrieved = survey.chunks, survey.sources, survey.most_retrieved(100)
+        self._ids, self._k = survey.ids, min(k, retro.num_neighbors)
+        # Bin b holds b/16 < r <= (b + 1)/16, as results are reported for "r at most alpha".
+        self._bins = np.maximum(np.ceil(self.chunks["r"].to_numpy() * _BINS).astype(int) - 1, 0)
+        self._scatter = self._draw_scatter()
+        super().__init__(retro, int(self.chunks["sample_id"][0]), 0, "train", 3, **options)
+
+    def _bar_label(self, split: str, index: int) -> str:
+        start = f"above {index / _BINS:.2f}" if index else "from 0"
+        return f"{split.capitalize()} chunks with r(C) {start} to {(index + 1) / _BINS:.2f}"
+
+    def _on_bar(self, value: str) -> None:
+        split, index = value.split(" ")
+        chosen = (self._bins == int(index)) & (self.chunks["data_key"] == split)
+        self.show_chunks(self.chunks[chosen], self._bar_label(split, int(index)))
+
+    def _on_hub(self, value: str) -> None:
+        self.show_chunks(self.chunks[(self._ids == int(value)).any(1)], f"Chunks that retrieve chunk {value}")
+
+    def _on_source(self, value: str) -> None:
+        row, column = map(int, value.split(" "))
+        asking, source = self.sources.index[row], self.sources.columns[column]
+        rows = np.flatnonzero(self.chunks["dataset"] == asking)[:5000]
+        rows = rows[(self._backend.chunks(self._ids[rows]).dataset == column).any(1)]
+        self.show_chunks(self.chunks.iloc[rows], f"Chunks of {asking} that retrieve from {source}")
+
+    def _histogram(self, split: str) -> str:
+        own = (self.chunks["data_key"] == split).to_numpy()
+        counts = np.bincount(self._bins[own], minlength=_BINS)
+        labels = [self._bar_label(split, index) for index in range(_BINS)]
+        current = labels.index(self._tour[0]) if self._tour and self._tour[0] in labels else None
+        tips = [f"{label}: {count:,}" for label, count in zip(labels, counts, strict=True)]
+        chart = bars(counts, tips, ["0", "0.25", "0.5", "0.75", "1"], "bar", current, prefix=f"{split} ")
+        caption = f"{own.sum():,} chunks · median {self.chunks['r'][own].median():.2f} · tallest bar {counts.max():,}"
+        return _panel(f"Overlap r(C), {split}", caption, chart)
+
+    def _draw_scatter(self) -> str:
+        scored = self.chunks.dropna(subset="score")
+        if scored.empty:
+            return _panel("Score against overlap", "", note("This folder does not store scores."))
+        points = scored.iloc[:: -(-len(scored) // 600)]
+        low, high = scored["score"].min(), scored["score"].max()
+        dots = (
+            tag("circle", cx=f"{1 + 98 * (score - low) / ((high - low) or 1):.0f}%", cy=f"{97 - 94 * r:.0f}%", r=2.5)
+            for score, r in zip(points["score"], points["r"], strict=True)
+        )
+        axis = tag("div", " ".join(map(note, (f"{low:.2f}", "best score", f"{high:.2f}"))), class_="wb-axis")
+        return _panel(
+            "Score against overlap",
+            "r(C) runs from 0 at the bottom to 1",
+            tag("svg", *dots, class_="wb-scatter") + axis,
+        )
+
+    def _sources(self) -> str:
+        rows = [tag("tr", tag("th"), *(tag("th", text(name)) for name in self.sources.columns))]
+        for row, (name, counts) in enumerate(self.sources.iterrows()):
+            cells = (
+                tag(
+                    "td",
+                    f"{share:.0%}",
+                    style=f"--shade:{share:.2f}",
+                    data_action="source" if share else None,
+                    data_value=f"{row} {column}",
+                )
+                for column, share in enumerate(counts / max(1, counts.sum()))
+            )
+            rows.append(tag("tr", tag("th", text(name)), *cells))
+        return _panel(
+            "Who retrieves from whom", "each row's neighbours, by source", tag("table", *rows, class_="wb-table")
+        )
+
+    def _hubs(self) -> str:
+        rows = (
+            tag(
+                "div",
+                tag("b", f"{row.retrieved:,}×"),
+                " ",
+                note(row.title or f"chunk {row.chunk}"),
+                " ",
+                text(row.text),
+                class_="wb-line",
+                data_action="hub",
+                data_value=row.chunk,
+                tabindex=0,
+            )
+            for row in self.most_retrieved.head(_HUBS_SHOWN).itertuples()
+        )
+        return _panel("Most retrieved", f"among the first {self._k} neighbours", "".join(rows))
+
+    def _overview(self) -> str:
+        panels = [*map(self._histogram, self._backend.splits), self._scatter, self._hubs()]
+        if self.sources.size > 1:
+            panels.append(self._sources())
+        explanation = note(
+            f"r(C) is the longest run that a chunk shares with its first {self._k} neighbours, over its length. "
+            "Click a bar, a cell or a line to read those chunks."
+        )
+        return tag("div", *panels, class_="wb-panels") + explanation
+
+    def __repr__(self) -> str:
+        return f"Statistics(chunks={len(self.chunks):_}, k={self._k})"
