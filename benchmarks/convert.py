@@ -96,7 +96,9 @@ def main() -> None:
         runs = {target: [] for target in TARGETS}
         for _ in range(REPEATS):
             for target in TARGETS:
-                runs[target].append(time_copy(source, out) | time_conversion(source, out, target))
+                runs[target].append(row := time_copy(source, out) | time_conversion(source, out, target))
+                print(f"  {target[0]}: {row['seconds']:.1f} s, copy {row['flushed']:.1f} s", flush=True)
+    print(f"Load average: {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores")
     for (format, tp, pp), rows in runs.items():
         median = {name: statistics.median(row[name] for row in rows) for name in rows[0]}
         above = max(row["above"] for row in rows)
