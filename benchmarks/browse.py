@@ -149,8 +149,8 @@ def main(folder: Path) -> None:
         opened, median, longest, memory = json.loads(output)
         baseline = baseline or median
         print(
-            f"{name}: opens in {opened:.2f} s with imports; page turn {1e3 * median:.1f} ms ({median / baseline:.1f}x), "
-            f"at most {1e3 * longest:.1f} ms; {memory:.0f} MB resident"
+            f"{name}: opens in {opened:.2f} s with imports; page turn {1e3 * median:.1f} ms "
+            f"({median / baseline:.1f}x), at most {1e3 * longest:.1f} ms; {memory:.0f} MB resident"
         )
 
 
