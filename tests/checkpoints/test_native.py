@@ -47,7 +47,7 @@ def test_optimiser_state_survives_any_layout_and_padding(tmp_path):
         for name, tensor in tensors.items():
             assert torch.equal(loaded[name] if loaded[name].shape == tensor.shape else loaded[name][:37], tensor)
     assert {file.suffix for file in current.path.iterdir()} - {""} == {".json", ".safetensors"}
-    assert open_checkpoint(current).tokenizer == current.path
+    assert load_model(current).origin == (current.path, current.path)
 
 
 def test_a_weights_only_export_says_so_and_cannot_resume(tmp_path):

@@ -65,4 +65,5 @@ def load_model(
         warnings.warn(f"{listed(opened.unexpected)}: in the checkpoint, but not used by the model.", stacklevel=2)
     model.to(dtype).to_empty(device=device).tie()
     opened.load_into(model.weights(), config)
+    model.origin = (opened.path, opened.tokenizer)
     return model.eval()

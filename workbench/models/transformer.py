@@ -33,6 +33,8 @@ class Output:
 class Model(nn.Module):
     """What every model offers to the trainer and to checkpoints."""
 
+    origin: tuple[Any, Any] = (None, None)  # The folders of the checkpoint that it was loaded from, and its tokenizer.
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
