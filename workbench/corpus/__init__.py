@@ -2,6 +2,7 @@
 
 from workbench.corpus.blend import Blend, as_blend
 from workbench.corpus.corpus import Corpus
+from workbench.corpus.ict import ICTBlocks
 from workbench.corpus.tokenizer import Tokenizer
 
-__all__ = ["Blend", "Corpus", "Tokenizer", "as_blend"]
+__all__ = ["Blend", "Corpus", "ICTBlocks", "Tokenizer", "as_blend"]

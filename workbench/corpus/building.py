@@ -18,17 +18,19 @@ from workbench import launch, store
 from workbench.corpus.encoding import Encoder, choose_engine
 from workbench.corpus.indexed import token_dtype, write_index
 from workbench.corpus.reading import Options, Piece, Reader, Records, find_files, open_reader
+from workbench.corpus.sentences import SentenceSplitter
 from workbench.corpus.tokenizer import Tokenizer
 from workbench.errors import InvalidValue
 
 KIND, VERSION = "corpus", 1
-PREFIX = "corpus"
+PREFIX, TITLES = "corpus", "-titles"
 # Per document: the hash that decides its side of a split, and where it came from.
 DOCUMENT = np.dtype([("key", "<u8"), ("file", "<u4"), ("line", "<u8")])
 
 _TRAINING_CHARACTERS = 4 << 20
 _TRAINING_SHARDS = 16
 _FILES_NAMED_IN_MANIFEST = 200
+_TITLES_AT_ONCE = 1 << 16
 
 # A file's number and path, and the piece of it (None for all).
 Part = tuple[int, Path, Piece | None]
@@ -41,6 +43,7 @@ class Settings:
     vocab_size: int
     engine: str
     shard_bytes: int
+    split_sentences: bool
 
 
 def build_corpus(
@@ -59,6 +62,8 @@ def build_corpus(
     parameters = {**asdict(settings.reading), "append_eod": settings.append_eod, "engine": settings.engine}
     parameters |= {f"{role}_field": name for role, name in parameters.pop("fields").items()}
     del parameters["optional"]
+    if settings.split_sentences:
+        parameters["split_sentences"] = True
     if tokenizer is None:
         parameters["vocab_size"] = settings.vocab_size
     else:
@@ -174,6 +179,7 @@ class _ShardWriter:
         self._engine = choose_engine(self._tokenizer, settings.engine)
         self._encode = Encoder(self._tokenizer, self._engine)
         self._shards, self._settings = shards, settings
+        self._split = SentenceSplitter(self._tokenizer) if settings.split_sentences else None
         self._reader: Reader | None = None
 
     def _read(self, index: int) -> Iterator[tuple[int, Reader, Records]]:
@@ -190,6 +196,7 @@ class _ShardWriter:
         with (
             (folder / "tokens.bin").open("wb") as tokens,
             store.ArrayWriter(folder / "lengths.npy", np.int32) as all_lengths,
+            store.ArrayWriter(folder / "counts.npy", np.int32) as all_counts,
             store.ArrayWriter(folder / "documents.npy", DOCUMENT) as documents,
             store.StringsWriter(folder, "titles") as titles,
         ):
@@ -202,10 +209,30 @@ class _ShardWriter:
                 if self._settings.append_eod:
                     ids, lengths = np.insert(ids, np.cumsum(lengths), self._tokenizer.eod_id or 0), lengths + 1
                 tokens.write(ids.data)
+                lengths, counts = self._split(ids, lengths) if self._split else (lengths, np.ones(len(lengths)))
                 all_lengths.append(lengths)
+                all_counts.append(counts)
                 documents.append(rows)
                 titles.extend(records.columns.get("title") or [""] * len(rows))
         return {"empty": empty, "engine": self._engine, "dtype": dtype.name}
+
+
+def encode_titles(titles: store.Strings, tokenizer: Tokenizer) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The tokens and lengths of the titles, a batch at a time."""
+    encode = Encoder(tokenizer, "tokenizers")
+    for start in range(0, len(titles), _TITLES_AT_ONCE):
+        ids, lengths = encode([titles[row] for row in range(start, min(start + _TITLES_AT_ONCE, len(titles)))])
+        yield ids.astype(token_dtype(tokenizer.vocab_size)), lengths
+
+
+def _write_titles(folder: Path, tokenizer: Tokenizer) -> None:
+    all_lengths = []
+    with (folder / f"{PREFIX}{TITLES}.bin").open("wb") as tokens:
+        for ids, lengths in encode_titles(store.Strings(folder, "titles"), tokenizer):
+            tokens.write(ids.data)
+            all_lengths.append(lengths)
+    counts = map(np.ones_like, all_lengths)
+    write_index(folder / f"{PREFIX}{TITLES}.idx", token_dtype(tokenizer.vocab_size), lambda: all_lengths, counts)
 
 
 def _merge(job: store.Build, count: int, names: list[str], settings: Settings) -> dict[str, Any]:
@@ -226,7 +253,9 @@ def _merge(job: store.Build, count: int, names: list[str], settings: Settings) -
         return (store.load_array(folder / "lengths.npy") for folder in folders)
 
     dtype = np.dtype(results[0]["dtype"])
-    write_index(job.path / f"{PREFIX}.idx", dtype, lengths, (np.ones(len(part), np.int64) for part in lengths()))
+    write_index(job.path / f"{PREFIX}.idx", dtype, lengths, (store.load_array(f / "counts.npy") for f in folders))
+    if settings.split_sentences:
+        _write_titles(job.path, Tokenizer.load(job.step_path("tokenizer")))
     with store.StringsWriter(job.path, "files") as files:
         files.extend(names)
     shutil.copytree(job.step_path("tokenizer"), job.path, dirs_exist_ok=True)

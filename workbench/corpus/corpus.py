@@ -49,6 +49,7 @@ class Corpus:
         encoding: str | None = None,
         quoted: bool = True,
         append_eod: bool = True,
+        split_sentences: bool = False,
         vocab_size: int = 8192,
         engine: str = "auto",
         shard_bytes: int = 8 << 20,
@@ -70,6 +71,8 @@ class Corpus:
             format: The files' format, where their endings do not say it.
             encoding: For text that is neither UTF-8 nor UTF-16.
             quoted: ``False`` for CSV or TSV in which quotes are ordinary characters.
+            split_sentences: Store a sequence for each sentence, and the titles as ``PREFIX-titles``, as Megatron's
+                ICT wants them. The tokens are the same. Without it, ``ICTBlocks`` finds the sentences each time.
             engine: ``"tokenizers"`` turns the faster gigatoken off. The tokens are the same.
             nodes: Share the work with other machines that make the same call on a shared folder.
         """
@@ -82,6 +85,7 @@ class Corpus:
             check_int("vocab_size", vocab_size, 260),
             engine,
             check_int("shard_bytes", shard_bytes),
+            check_bool("split_sentences", split_sentences),
         )
         root = store.as_path("out", out)
         build_corpus(
@@ -96,9 +100,14 @@ class Corpus:
         return cls.open(root)
 
     @classmethod
-    def open(cls, path: store.StrPath, tokenizer: Any = None) -> Corpus:
-        """Open our folder, a Megatron prefix, or a headerless uint16 ``.bin``. Only ours holds a tokenizer."""
-        return cls(Storage(store.as_path("path", path), None if tokenizer is None else Tokenizer.load(tokenizer)))
+    def open(cls, path: store.StrPath, tokenizer: Any = None, *, titles: store.StrPath | None = None) -> Corpus:
+        """Open our folder, a Megatron prefix, or a headerless uint16 ``.bin``. Only ours holds a tokenizer.
+
+        ``titles`` is the prefix of a Megatron dataset of titles; by default ``PREFIX-titles``, if that exists.
+        """
+        loaded = None if tokenizer is None else Tokenizer.load(tokenizer)
+        titles_prefix = None if titles is None else store.as_path("titles", titles)
+        return cls(Storage(store.as_path("path", path), loaded, titles=titles_prefix))
 
     def __len__(self) -> int:
         return len(self._storage.dataset if self._ids is None else self._ids)
@@ -128,8 +137,7 @@ class Corpus:
 
     def title(self, index: int) -> str:
         """The document's title, or ``""``."""
-        stored = self._stored_id(index)
-        return self._storage.titles[stored] if self._storage.folder else ""
+        return self._storage.title(self._stored_id(index))
 
     def source(self, index: int) -> tuple[str, int]:
         """The file that the document came from, and its line or row there, from 1."""

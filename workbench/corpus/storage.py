@@ -10,17 +10,25 @@ import numpy as np
 import xxhash
 
 from workbench import store
-from workbench.corpus.building import KIND, PREFIX, VERSION
-from workbench.corpus.indexed import read_headerless, read_indexed
+from workbench.corpus.building import KIND, PREFIX, TITLES, VERSION, encode_titles
+from workbench.corpus.indexed import IndexedDataset, read_headerless, read_indexed
+from workbench.corpus.sentences import SentenceSplitter
 from workbench.corpus.tokenizer import Tokenizer
 from workbench.errors import Conflict, InvalidValue, NotFound
+
+
+def _in_memory(path: Path, tokens: np.ndarray, lengths: np.ndarray, counts: np.ndarray) -> IndexedDataset:
+    offsets = np.cumsum(lengths, dtype=np.int64) - lengths
+    return IndexedDataset(path, tokens, lengths, offsets, np.concatenate([[0], np.cumsum(counts)]))
 
 
 class Storage:
     """Pickles as its path, so workers map the same files."""
 
-    def __init__(self, path: Path, tokenizer: Tokenizer | None, expected: str | None = None) -> None:
-        self.path, self._given = path, tokenizer
+    def __init__(
+        self, path: Path, tokenizer: Tokenizer | None, expected: str | None = None, titles: Path | None = None
+    ) -> None:
+        self.path, self._given, self._titles_prefix = path, tokenizer, titles
         self.folder: store.Folder | None = None
         self.prefix = path.with_suffix("") if path.suffix in (".bin", ".idx") else path
         if path.is_dir() and not Path(f"{path}.idx").exists():
@@ -40,6 +48,9 @@ class Storage:
             raise InvalidValue(f"{path} is no corpus folder, Megatron prefix or .bin; tokenize it with Corpus.build.")
         else:
             raise NotFound(f"Neither {path} nor {self.prefix}.idx exists; check the path, or build the corpus first.")
+        if self.folder is not None and titles is not None:
+            raise InvalidValue(f"{path} holds its own titles; leave titles= out.")
+        self._title_dataset = self._open_titles()
         if expected is not None and self.fingerprint != expected:
             raise Conflict(f"{path} was rebuilt after this corpus was opened; open it again.")
 
@@ -53,8 +64,22 @@ class Storage:
         if self._given is not None and self._given.fingerprint != Tokenizer.load(path).fingerprint:
             raise InvalidValue(f"{path} was built with another tokenizer, which it holds; leave tokenizer= out.")
 
+    def _open_titles(self) -> IndexedDataset | None:
+        """Megatron's companion dataset, whose sequence d is the title of document d."""
+        given = self._titles_prefix
+        if given is None and not Path(f"{self.prefix}{TITLES}.idx").exists():
+            return None
+        prefix = Path(f"{self.prefix}{TITLES}") if given is None else given
+        titles = read_indexed(prefix.with_suffix("") if prefix.suffix in (".bin", ".idx") else prefix)
+        if len(titles.lengths) != len(self.dataset):
+            raise InvalidValue(
+                f"{titles.path} has {len(titles.lengths):,} titles for the {len(self.dataset):,} documents of "
+                f"{self.prefix}; give one title for each, as titles=."
+            )
+        return titles
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return Storage, (self.path, self._given, self.fingerprint if self.folder else None)
+        return Storage, (self.path, self._given, self.fingerprint if self.folder else None, self._titles_prefix)
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -69,11 +94,44 @@ class Storage:
         if self.folder is not None:
             return store.fingerprint(self.folder.files)
         files = {self.dataset.path, Path(f"{self.prefix}.bin")}
+        if self._title_dataset is not None:
+            files |= {self._title_dataset.path, self._title_dataset.path.with_suffix(".bin")}
         return store.fingerprint(sorted(map(store.fingerprint_file, files)), self._given and self._given.fingerprint)
 
     @property
     def grouped(self) -> bool:
         return self.folder is not None and self.folder.summary["grouped"]
+
+    @property
+    def has_end_tokens(self) -> bool:
+        """Whether we are the ones who put an end token after each document."""
+        return self.folder is not None and self.folder.parameters["append_eod"]
+
+    def title(self, document: int) -> str:
+        if self.folder is not None:
+            return self.titles[document]
+        if self._title_dataset is None or self.tokenizer is None:
+            return ""
+        return self.tokenizer.decode(self._title_dataset.sequence(document))
+
+    @cached_property
+    def title_tokens(self) -> IndexedDataset | None:
+        """A sequence for each document, or ``None`` if no document has a title."""
+        titles = self._title_dataset
+        if titles is None and self.folder is not None and self.tokenizer is not None:
+            parts = list(encode_titles(self.titles, self.tokenizer))
+            tokens, lengths = (np.concatenate(column) for column in zip(*parts, strict=True))
+            titles = _in_memory(self.path, tokens, lengths, np.ones(len(lengths), np.int64))
+        return titles if titles is not None and len(titles.tokens) else None
+
+    @cached_property
+    def sentences(self) -> IndexedDataset:
+        """The same tokens, with a sequence for each sentence."""
+        dataset = self.dataset
+        if self.tokenizer is None or (np.diff(dataset.boundaries) > 1).any():
+            return dataset
+        starts, ends = dataset.spans(np.arange(len(dataset)))
+        return _in_memory(self.path, dataset.tokens, *SentenceSplitter(self.tokenizer)(dataset.tokens, ends - starts))
 
     @cached_property
     def keys(self) -> np.ndarray:

@@ -1,6 +1,23 @@
-"""Embedders, the embeddings that they leave on disk, and indexes over those."""
+"""Embedders, the embeddings that they leave on disk, indexes over those, and how good they are."""
 
 from workbench.retrieval.builder import IndexBuilder
+from workbench.retrieval.embedders import load_embedder
 from workbench.retrieval.embeddings import Embeddings
+from workbench.retrieval.evaluation import compare_indexes, compare_retrievers, side_by_side
+from workbench.retrieval.evidence import Evidence
+from workbench.retrieval.indexes.lsh import LSHIndex
+from workbench.retrieval.questions import Questions
+from workbench.retrieval.retriever import Retriever
 
-__all__ = ["Embeddings", "IndexBuilder"]
+__all__ = [
+    "Embeddings",
+    "Evidence",
+    "IndexBuilder",
+    "LSHIndex",
+    "Questions",
+    "Retriever",
+    "compare_indexes",
+    "compare_retrievers",
+    "load_embedder",
+    "side_by_side",
+]

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from workbench import store
+from workbench.corpus import Corpus
 from workbench.errors import InvalidValue
+
+_ROWS_AT_ONCE = 8192
 
 
 @runtime_checkable
 class Blocks(Protocol):
-    """Must be picklable."""
+    """Must be picklable. It may also have ``ids``, an array, and ``titles(rows)``."""
 
     @property
     def fingerprint(self) -> str: ...
@@ -24,16 +29,73 @@ class Blocks(Protocol):
     def texts(self, rows: np.ndarray) -> list[str]: ...
 
 
+def row_ranges(count: int, size: int = _ROWS_AT_ONCE) -> Iterator[np.ndarray]:
+    return (np.arange(start, min(start + size, count)) for start in range(0, count, size))
+
+
+def sample_rows(count: int, size: int, seed: int) -> np.ndarray:
+    """At most ``size`` of ``count`` rows, ascending."""
+    return np.sort(np.random.default_rng(seed).choice(count, size, replace=False)) if size < count else np.arange(count)
+
+
+def titles_of(blocks: Blocks, rows: np.ndarray) -> list[str] | None:
+    return blocks.titles(rows) if hasattr(blocks, "titles") and callable(blocks.titles) else None
+
+
+def titled_texts(blocks: Blocks, rows: np.ndarray) -> list[str]:
+    """What a retriever that knows nothing of titles reads."""
+    texts, titles = blocks.texts(rows), titles_of(blocks, rows)
+    return texts if titles is None else [f"{a} {b}" if a else b for a, b in zip(titles, texts, strict=True)]
+
+
+def ids_of(blocks: Blocks) -> np.ndarray | None:
+    """The blocks' own ids, unless their rows serve."""
+    return getattr(blocks, "ids", None)
+
+
+def find_repeat(ids: np.ndarray) -> tuple[int, int] | None:
+    """The first two rows that have the same id."""
+    order = np.argsort(ids, kind="stable")
+    same = np.flatnonzero(ids[order[1:]] == ids[order[:-1]])
+    if not len(same):
+        return None
+    first = same[np.argmin(order[same + 1])]
+    return int(order[first]), int(order[first + 1])
+
+
+def _checked_strings(name: str, values: Sequence[Any]) -> Sequence[str]:
+    for row, text in enumerate(values):
+        if not isinstance(text, str):
+            raise InvalidValue(f"{name}[{row}] is {text!r:.80}, not a string; correct or remove it.")
+        if not text.isascii():
+            try:
+                text.encode()
+            except UnicodeEncodeError as error:
+                raise InvalidValue(
+                    f"{name}[{row}] holds {text[error.start]!r}, half a character; correct it."
+                ) from None
+    return values
+
+
 class TextBlocks:
-    def __init__(self, texts: Sequence[str]) -> None:
-        for row, text in enumerate(texts):
-            if not isinstance(text, str):
-                raise InvalidValue(f"blocks[{row}] is {text!r:.80}, not a string; correct or remove it.")
-        self._texts = texts
+    def __init__(
+        self, texts: Sequence[str], titles: Sequence[str] | None = None, ids: Any = None, name: str = "blocks"
+    ) -> None:
+        self._texts = _checked_strings(name, texts)
+        self._titles = titles and _checked_strings(f"{name}.title", titles)
+        self.ids = None if ids is None else np.asarray(ids)
+        if self.ids is not None:
+            if self.ids.dtype.kind not in "iu":
+                raise InvalidValue(f"The id column holds {self.ids.dtype}; give whole numbers, or drop the column.")
+            if repeat := find_repeat(self.ids):
+                raise InvalidValue(
+                    f"Rows {repeat[0]:,} and {repeat[1]:,} both have id {self.ids[repeat[0]]}; give each its own."
+                )
 
     @cached_property
     def fingerprint(self) -> str:
-        return store.fingerprint(self._texts)
+        parts = [store.fingerprint(self.texts(rows), self.titles(rows)) for rows in row_ranges(len(self))]
+        return store.fingerprint(parts, self.ids)
 
     def __len__(self) -> int:
         return len(self._texts)
@@ -41,17 +103,73 @@ class TextBlocks:
     def texts(self, rows: np.ndarray) -> list[str]:
         return [self._texts[row] for row in rows]
 
+    def titles(self, rows: np.ndarray) -> list[str] | None:
+        return [self._titles[row] for row in rows] if self._titles else None
 
-def as_blocks(blocks: Any) -> Blocks:
+    def spool(self, folder: Path) -> None:
+        """Write the text where ``SpooledBlocks`` reads it."""
+        for name, column in (("texts", self._texts), ("titles", self._titles or ())):
+            with store.StringsWriter(folder, name) as writer:
+                writer.extend(column)
+
+
+class SpooledBlocks(TextBlocks):
+    """A list of texts on disk, which workers map instead of each receiving a copy."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self.ids = folder, None
+        self._texts, self._titles = (store.Strings(folder, name) for name in ("texts", "titles"))  # type: ignore[assignment]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SpooledBlocks, (self._folder,)
+
+
+class DatabaseBlocks:
+    """The database chunks of a ``RetroInspector``, without their padding."""
+
+    def __init__(self, inspector: Any) -> None:
+        self._inspector = inspector
+
+    @property
+    def fingerprint(self) -> str:
+        return str(self._inspector._backend.fingerprint)
+
+    def __len__(self) -> int:
+        return int(self._inspector.get_db_num_chunks())
+
+    def texts(self, rows: np.ndarray) -> list[str]:
+        backend = self._inspector._backend
+        chunks = backend.chunks(np.asarray(rows, np.int64))
+        real = chunks.mask & (chunks.tokens != backend.end_token)
+        ids = [tokens[kept].tolist() for tokens, kept in zip(chunks.tokens, real, strict=True)]
+        return list(backend.tokenizer.backend.decode_batch(ids, skip_special_tokens=False))
+
+
+def _from_frame(frame: Any, name: str) -> TextBlocks:
+    if "text" not in frame.columns:
+        raise InvalidValue(f"{name} has the columns {list(frame.columns)[:12]}; call the one with the text 'text'.")
+    titles = frame["title"].fillna("").astype(str).tolist() if "title" in frame.columns else None
+    return TextBlocks(frame["text"].tolist(), titles, frame["id"].to_numpy() if "id" in frame.columns else None, name)
+
+
+def as_blocks(blocks: Any, name: str = "blocks") -> Blocks:
+    if isinstance(blocks, str | os.PathLike):
+        from workbench.retrieval.evidence import Evidence
+
+        return Evidence(blocks)
     if isinstance(blocks, list | tuple) or getattr(blocks, "ndim", None) == 1:
-        blocks = TextBlocks(list(blocks))
+        blocks = TextBlocks(list(blocks), name=name)
+    elif hasattr(blocks, "iloc") and hasattr(blocks, "columns"):
+        blocks = _from_frame(blocks, name)
+    elif hasattr(blocks, "get_db_num_chunks"):
+        blocks = DatabaseBlocks(blocks)
+    elif isinstance(blocks, Corpus):
+        raise InvalidValue(f"{name} is a whole corpus; cut it into blocks first, with ICTBlocks(corpus).")
     if not isinstance(blocks, Blocks):
-        raise InvalidValue(f"blocks={blocks!r:.200} is not valid; give a list of strings.")
-    if len(blocks) == 0:
-        raise InvalidValue("blocks is empty; give at least one text.")
+        raise InvalidValue(
+            f"{name}={blocks!r:.200} is not valid; give a list of strings, a DataFrame, the path of an evidence TSV, "
+            "ICTBlocks or a RetroInspector."
+        )
+    if isinstance(blocks, TextBlocks) and len(blocks) == 0:
+        raise InvalidValue(f"{name} is empty; give at least one text.")
     return blocks
-
-
-def sample_rows(count: int, size: int, seed: int) -> np.ndarray:
-    """At most ``size`` of ``count`` rows, ascending."""
-    return np.sort(np.random.default_rng(seed).choice(count, size, replace=False)) if size < count else np.arange(count)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shutil
 import warnings
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,12 @@ from typing import Any
 import numpy as np
 
 from workbench import launch, store
-from workbench.errors import Damaged, InvalidValue, check_choice, check_int
-from workbench.retrieval.blocks import Blocks, as_blocks, sample_rows
+from workbench.corpus import ICTBlocks
+from workbench.errors import Damaged, InvalidValue, check_bool, check_choice, check_int
+from workbench.retrieval.blocks import Blocks, SpooledBlocks, TextBlocks, as_blocks, ids_of, sample_rows, titled_texts
 from workbench.retrieval.embedders import Embedder, as_embedder
-from workbench.retrieval.embeddings import KIND, VERSION, Embeddings
+from workbench.retrieval.embedders.base import pad_rows
+from workbench.retrieval.embeddings import KIND, VERSION, Embeddings, link_or_copy
 
 _FITTING_ROWS = 20_000
 
@@ -23,11 +26,17 @@ class IndexBuilder:
     """Embeds ``blocks`` into the folder ``out``, in resumable shards. The result does not depend on ``workers``.
 
     Args:
-        embedder: ``"tfidf"`` (or ``"tfidf-64"`` for 64 dimensions), a hub name or folder of an encoder, or a function
-            from a list of texts to an array.
+        embedder: ``"tfidf"`` (or ``"tfidf-64"`` for 64 dimensions), a hub name or folder of an encoder, a bi-encoder's
+            checkpoint or run, or a function from a list of texts to an array. See also ``load_embedder``.
+        blocks: A list of strings, a DataFrame or the path of a TSV with ``id``, ``text`` and ``title``, ``ICTBlocks``,
+            or a ``RetroInspector`` for its database.
         workers: Processes on this machine; by default one per GPU.
+        dump: Also write ``query_tokens``, ``query_logits``, ``block_tokens`` and ``block_logits``, a row a block. An
+            ICT block's query is one of its sentences; any other block is its own.
+        queries: A text for each block, to dump as its query instead.
         dtype: ``"float16"`` halves the disk space.
         seed: Chooses the sample on which the built-in embedder is fitted.
+        nodes: Share the work with other machines that make the same call on a shared folder.
     """
 
     def __init__(
@@ -38,6 +47,8 @@ class IndexBuilder:
         workers: int | None = None,
         batch_size: int = 128,
         *,
+        dump: bool = False,
+        queries: Any = None,
         device: str = "auto",
         dtype: str = "float32",
         seed: int = 0,
@@ -45,7 +56,15 @@ class IndexBuilder:
         overwrite: bool = False,
     ) -> None:
         self._blocks = as_blocks(blocks)
-        self._embedder = as_embedder(embedder).probing(self._blocks.texts(sample_rows(len(self._blocks), 4, 0)))
+        self._embedder = as_embedder(embedder)
+        if self._embedder.type == "own":
+            self._embedder = self._embedder.probing(titled_texts(self._blocks, sample_rows(len(self._blocks), 4, 0)))
+        self._queries = None if queries is None else as_blocks(queries, "queries")
+        if self._queries is not None and len(self._queries) != len(self._blocks):
+            raise InvalidValue(
+                f"There are {len(self._queries):,} queries for {len(self._blocks):,} blocks; give one for each."
+            )
+        self._dump = check_bool("dump", dump) or queries is not None
         self._out = store.as_path("out", out)
         self._workers = None if workers is None else check_int("workers", workers)
         self._batch_size = check_int("batch_size", batch_size)
@@ -56,24 +75,29 @@ class IndexBuilder:
         self._overwrite = overwrite
 
     def build_and_save_index(self) -> Embeddings:
+        """Embed whatever an earlier call has not, and open the result."""
         embedder, blocks = self._embedder, self._blocks
-        plan = store.Plan(
-            KIND,
-            VERSION,
-            {"embedder": Path(embedder.name).name, "dtype": self._dtype, "seed": self._seed},
-            {"the embedder": embedder.fingerprint, "the text": blocks.fingerprint},
-        )
+        parameters = {"embedder": Path(embedder.name).name, "dtype": self._dtype, "seed": self._seed}
+        inputs = {"the embedder": embedder.fingerprint, "the text": blocks.fingerprint}
+        if self._dump:
+            parameters["dump"] = True
+        if self._queries is not None:
+            inputs["the text of the queries"] = self._queries.fingerprint
+        plan = store.Plan(KIND, VERSION, parameters, inputs)
         with store.build(self._out, plan, overwrite=self._overwrite, assist=self._nodes.rank > 0) as job:
             if job.needed:
                 count = -(-len(blocks) // embedder.shard_rows)
                 device, workers = self._placement(count)
 
                 def sample() -> list[str]:
-                    return blocks.texts(sample_rows(len(blocks), _FITTING_ROWS, self._seed))
+                    return titled_texts(blocks, sample_rows(len(blocks), _FITTING_ROWS, self._seed))
 
                 job.step("embedder", lambda folder: embedder.save(folder, sample, self._seed))
-                setup = partial(_ShardWriter, job, embedder, blocks, self._batch_size, self._dtype)
-                launch.run_shards(job, count, setup, workers=workers, device=device, description="Embedding")
+                sides = {"block": blocks} | ({"query": self._queries or blocks} if self._dump else {})
+                if min(workers, count) > 1:
+                    sides = {name: _for_workers(job, name, side) for name, side in sides.items()}
+                work = _Work(job, embedder, sides, self._batch_size, self._dtype)
+                launch.run_shards(job, count, work.start, workers=workers, device=device, description="Embedding")
                 job.finish(partial(self._merge, job, count))
         return Embeddings(self._out)
 
@@ -89,44 +113,101 @@ class IndexBuilder:
 
         return "cuda", self._workers or torch.cuda.device_count()
 
-    def _merge(self, job: store.Build, count: int) -> dict[str, Any]:
-        results = [job.result(launch.shard_name(index)) for index in range(count)]
+    def _checked_shards(self, job: store.Build, count: int) -> list[dict[str, Any]]:
+        """Each shard's result, once it is proven that they hold every row exactly once."""
+        results, size = [], self._embedder.shard_rows
+        for index in range(count):
+            name, rows = launch.shard_name(index), range(index * size, min((index + 1) * size, len(self._blocks)))
+            folder = job.step_path(name)
+            if not job.is_done(name):
+                raise Damaged(f"{folder} is missing or cut short; run again, to embed the rows from {rows[0]:,}.")
+            results.append(job.result(name))
+            if not np.array_equal(store.load_array(folder / "rows.npy"), rows):
+                raise Damaged(f"{folder} does not hold rows {rows[0]:,} to {rows[-1]:,}; delete it, and run again.")
+            if store.fingerprint(store.load_array(folder / "block_logits.npy")) != results[-1]["checksum"]:
+                raise Damaged(f"{folder} holds other vectors than were written to it; delete it, and run again.")
         if len(dims := {result["dim"] for result in results}) > 1:
             raise InvalidValue(f"The embedder gave vectors of {sorted(dims)} dimensions; it must keep to one.")
-        with store.ArrayWriter(job.path / "vectors.npy", self._dtype, (*dims,)) as writer:
-            for index, result in enumerate(results):
-                vectors = store.load_array(job.step_path(launch.shard_name(index)) / "vectors.npy")
-                expected = min(self._embedder.shard_rows, len(self._blocks) - writer.rows)
-                if (result["start"], len(vectors)) != (writer.rows, expected):
-                    shard = job.step_path(launch.shard_name(index))
-                    raise Damaged(f"{shard} does not hold the rows from {writer.rows:,}; delete it, and run again.")
-                writer.append(vectors)
+        return results
+
+    def _merge(self, job: store.Build, count: int) -> dict[str, Any]:
+        results, blocks = self._checked_shards(job, count), self._blocks
+        folders = [job.step_path(launch.shard_name(index)) for index in range(count)]
+
+        def join(name: str, out: str, dtype: Any, row_shape: tuple[int, ...] = ()) -> None:
+            store.join_arrays((folder / f"{name}.npy" for folder in folders), job.path / f"{out}.npy", dtype, row_shape)
+
+        join("block_logits", "vectors", self._dtype, (results[0]["dim"],))
+        if self._dump:
+            link_or_copy(job.path / "vectors.npy", job.path / "block_logits.npy")
+            join("query_logits", "query_logits", self._dtype, (results[0]["dim"],))
+            for side in ("block", "query"):
+                join(f"{side}_lengths", f"{side}_lengths", np.int32)
+                width = max(1, int(store.load_array(job.path / f"{side}_lengths.npy").max()))
+                with store.ArrayWriter(job.path / f"{side}_tokens.npy", np.int32, (width,)) as writer:
+                    for folder in folders:
+                        part = store.load_array(folder / f"{side}_tokens.npy")
+                        missing = ((0, 0), (0, width - part.shape[1]))
+                        writer.append(np.pad(part, missing, constant_values=results[0]["pad_id"]))
+        if (ids := ids_of(blocks)) is not None:
+            np.save(job.path / "ids.npy", ids.astype(np.int64))
+        if isinstance(blocks, ICTBlocks):
+            np.save(job.path / "block_data.npy", blocks.mapping)
         shutil.copytree(job.step_path("embedder"), job.path, dirs_exist_ok=True)
         if truncated := sum(result["truncated"] for result in results):
-            warnings.warn(f"{truncated:,} of {writer.rows:,} texts were cut to the embedder's length.", stacklevel=2)
-        return {"rows": writer.rows, "truncated": truncated, "embedder": self._embedder.record()}
+            warnings.warn(f"{truncated:,} of {len(blocks):,} texts were cut to the embedder's length.", stacklevel=2)
+        return {"rows": len(blocks), "truncated": truncated, "embedder": self._embedder.record()}
 
 
-class _ShardWriter:
-    def __init__(
-        self, job: store.Build, embedder: Embedder, blocks: Blocks, batch_size: int, dtype: str, device: str
-    ) -> None:
-        self._embedder = embedder.on(device, job.step_path("embedder"))
-        self._blocks, self._batch_size, self._dtype = blocks, batch_size, dtype
-        dim = self._embedder.embed(blocks.texts(np.arange(1))).shape[1]
-        rows = embedder.shard_rows
-        done = sum(job.is_done(launch.shard_name(index)) for index in range(-(-len(blocks) // rows))) * rows
-        # The vectors lie on disk twice while the shards are merged.
-        store.require_space(job.root, (2 * len(blocks) - done) * dim * np.dtype(dtype).itemsize, "Embedding")
+def _for_workers(job: store.Build, name: str, blocks: Blocks) -> Blocks:
+    if not isinstance(blocks, TextBlocks):
+        return blocks
+    job.step(f"{name}-text", blocks.spool)
+    return SpooledBlocks(job.step_path(f"{name}-text"))
 
-    def __call__(self, index: int, folder: Path) -> dict[str, int]:
-        embedder, start = self._embedder, index * self._embedder.shard_rows
-        texts = self._blocks.texts(np.arange(start, min(start + embedder.shard_rows, len(self._blocks))))
-        embedder.truncated = 0
-        with np.errstate(over="ignore"):
-            vectors = embedder.embed(texts, batch_size=self._batch_size).astype(self._dtype)
-        if not np.isfinite(vectors).all():
-            row = start + int(np.flatnonzero(~np.isfinite(vectors).all(1))[0])
-            raise InvalidValue(f"The vector of row {row:,} is not finite in {self._dtype}; use dtype='float32'.")
-        np.save(folder / "vectors.npy", vectors)
-        return {"start": start, "dim": vectors.shape[1], "truncated": embedder.truncated}
+
+@dataclass(frozen=True)
+class _Work:
+    """What each worker is told. ``sides`` holds the blocks, and for a dump those that give the queries."""
+
+    job: store.Build
+    embedder: Embedder
+    sides: dict[str, Blocks]
+    batch_size: int
+    dtype: str
+
+    def start(self, device: str) -> Any:
+        job, blocks, size = self.job, self.sides["block"], self.embedder.shard_rows
+        embedder = self.embedder.on(device, job.step_path("embedder"))
+        row_bytes = embedder.embed_blocks(blocks, np.arange(1)).shape[1] * np.dtype(self.dtype).itemsize
+        if len(self.sides) > 1:
+            tokens = embedder.block_tokens(blocks, np.arange(min(len(blocks), 64)))
+            row_bytes = 2 * (row_bytes + 4 * max(map(len, tokens)))
+        done = sum(job.is_done(launch.shard_name(index)) for index in range(-(-len(blocks) // size))) * size
+        # Everything lies on disk twice while the shards are merged.
+        store.require_space(job.root, (2 * len(blocks) - done) * row_bytes, "Embedding")
+        return partial(self._write_shard, embedder)
+
+    def _write_shard(self, embedder: Embedder, index: int, folder: Path) -> dict[str, Any]:
+        start = index * embedder.shard_rows
+        rows = np.arange(start, min(start + embedder.shard_rows, len(self.sides["block"])))
+        np.save(folder / "rows.npy", rows)
+        result: dict[str, Any] = {"pad_id": embedder.pad_id}
+        for side, blocks in self.sides.items():
+            embedder.truncated, queries = 0, side == "query"
+            with np.errstate(over="ignore"):
+                vectors = embedder.embed_blocks(blocks, rows, queries=queries, batch_size=self.batch_size)
+                vectors = vectors.astype(self.dtype)
+            if not np.isfinite(vectors).all():
+                row = start + int(np.flatnonzero(~np.isfinite(vectors).all(1))[0])
+                remedy = "use dtype='float32'" if self.dtype == "float16" else "check the model, or use device='cpu'"
+                raise InvalidValue(f"The vector of row {row:,} is not finite in {self.dtype}; {remedy}.")
+            np.save(folder / f"{side}_logits.npy", vectors)
+            if not queries:
+                result |= {"dim": vectors.shape[1], "truncated": embedder.truncated}
+                result["checksum"] = store.fingerprint(vectors)
+            if len(self.sides) > 1:
+                tokens, lengths = pad_rows(embedder.block_tokens(blocks, rows, queries=queries), embedder.pad_id)
+                np.save(folder / f"{side}_tokens.npy", tokens.astype(np.int32))
+                np.save(folder / f"{side}_lengths.npy", lengths)
+        return result

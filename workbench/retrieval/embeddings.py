@@ -2,14 +2,33 @@
 
 from __future__ import annotations
 
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from workbench import store
+from workbench.corpus.ict import COLUMNS
+from workbench.errors import InvalidValue, NotFound, WorkbenchError, check_bool
+from workbench.retrieval import megatron
+from workbench.retrieval.blocks import Blocks, ids_of, row_ranges
 from workbench.retrieval.embedders import Embedder, stored_embedder
 
 KIND, VERSION = "embeddings", 1
+_DUMPED = ("query_tokens", "query_lengths", "query_logits", "block_tokens", "block_lengths", "block_logits")
+
+
+def link_or_copy(file: Path, out: Path) -> None:
+    """Published files are replaced, never changed, so two results can share one."""
+    try:
+        os.link(file, out)
+    except OSError:
+        shutil.copyfile(file, out)
 
 
 class Embeddings:
@@ -20,12 +39,49 @@ class Embeddings:
         self.path = self._folder.path
         self.vectors: np.ndarray = self._folder.array("vectors")
 
+    @classmethod
+    def from_megatron(cls, source: store.StrPath, out: store.StrPath, *, overwrite: bool = False) -> Embeddings:
+        """Import Megatron's embedding pickle, or the ``_tmp`` folder of its unmerged shards, sorted by id."""
+        files = megatron.find_pickles(store.as_path("source", source))
+        plan = store.Plan(KIND, VERSION, {}, {f"the file {file.name}": store.fingerprint_file(file) for file in files})
+
+        def write(folder: Path) -> dict[str, Any]:
+            record = {"type": "own", "name": "Megatron model", "fingerprint": None}
+            return {"rows": megatron.import_pickles(files, folder), "truncated": 0, "embedder": record}
+
+        with store.build(out, plan, overwrite=overwrite) as job:
+            if job.needed:
+                job.finish(lambda: write(job.path))
+        return cls(out)
+
     def __len__(self) -> int:
         return len(self.vectors)
 
-    @property
+    def _optional(self, name: str) -> np.ndarray | None:
+        return self._folder.array(name) if f"{name}.npy" in self._folder.files else None
+
+    @cached_property
     def ids(self) -> np.ndarray:
-        return np.arange(len(self))
+        """The ids that the blocks came with, or else their rows."""
+        ids = self._optional("ids")
+        return np.arange(len(self)) if ids is None else ids
+
+    @property
+    def block_data(self) -> np.ndarray | None:
+        """For ICT blocks, a row each: first sentence, end sentence, document, block id."""
+        return self._optional("block_data")
+
+    @property
+    def truncated(self) -> int:
+        """How many blocks were cut to the embedder's length."""
+        return int(self._folder.summary["truncated"])
+
+    @property
+    def dump(self) -> dict[str, np.ndarray]:
+        """The query and block tokens, their lengths without padding, and their logits, as memory maps."""
+        if not self._folder.parameters.get("dump"):
+            raise NotFound(f"{self.path} holds no tokens or queries; build it with dump=True.")
+        return {name: self._folder.array(name) for name in _DUMPED}
 
     @property
     def fingerprint(self) -> str:
@@ -36,5 +92,73 @@ class Embeddings:
         """The embedder of these vectors. Pass it to ``IndexBuilder`` to put more text into the same space."""
         return stored_embedder(self._folder.summary["embedder"], self.path)
 
+    @property
+    def _space(self) -> str | None:
+        """Equal for vectors that can be compared. Unknown for a user's own embedder."""
+        record = self._folder.summary["embedder"]
+        if record["type"] == "tfidf":  # It is what it was fitted to.
+            return self.embedder.fingerprint
+        return None if record["type"] == "own" else str(record["fingerprint"])
+
+    def _check_blocks(self, blocks: Blocks) -> None:
+        """Refuse blocks other than those that were embedded. Of imported vectors, only the ids are known."""
+        if (embedded := self._folder.inputs.get("the text")) is not None:
+            same = embedded == blocks.fingerprint
+        else:
+            ids = ids_of(blocks)
+            same = np.array_equal(self.ids, np.arange(len(blocks)) if ids is None else ids)
+        if not same:
+            raise InvalidValue(
+                f"{self.path} holds the {len(self):,} vectors of other text than these {len(blocks):,} blocks, or of "
+                "another order; pass the blocks that were embedded, or embed these."
+            )
+
+    def to_megatron(self, path: store.StrPath, *, overwrite: bool = False) -> Path:
+        """Write the pickle that Megatron takes as ``--embedding-path``. Its vectors are float16."""
+        with _exporting(path, overwrite) as temporary:
+            megatron.export_pickle(temporary, self.ids, self.vectors, self.block_data)
+        return store.as_path("path", path)
+
+    def to_parquet(self, path: store.StrPath, *, overwrite: bool = False) -> Path:
+        """Write a table of ``id`` and ``vector``, and for ICT blocks their sentences and document."""
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        block_data = self.block_data
+
+        def table(rows: np.ndarray) -> Any:
+            values = np.asarray(self.vectors[rows], np.float32)
+            columns = {
+                "id": self.ids[rows],
+                "vector": pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1]),
+            }
+            return pa.table(
+                columns | ({} if block_data is None else dict(zip(COLUMNS[:3], block_data[rows].T, strict=False)))
+            )
+
+        with (
+            _exporting(path, overwrite) as temporary,
+            pq.ParquetWriter(temporary, table(np.arange(1)).schema) as writer,
+        ):
+            for rows in row_ranges(len(self), 1 << 15):
+                writer.write_table(table(rows))
+        return store.as_path("path", path)
+
     def __repr__(self) -> str:
         return f"Embeddings(rows={len(self):_}, dim={self.vectors.shape[1]}, dtype={self.vectors.dtype})"
+
+
+@contextmanager
+def _exporting(path: store.StrPath, overwrite: bool) -> Iterator[Path]:
+    """A temporary file that becomes ``path``. One that is there already must be the same, or ours to replace."""
+    file, overwrite = store.as_path("path", path), check_bool("overwrite", overwrite)
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with store.atomic_write(file) as temporary:
+            yield temporary
+            if file.exists() and not overwrite and store.fingerprint_file(file) != store.fingerprint_file(temporary):
+                raise store.refuse_changed(file, ["its content differs"], "a file")
+    except WorkbenchError:
+        raise
+    except OSError as error:
+        raise WorkbenchError(f"{file} cannot be written ({error.strerror}); choose another path.") from None

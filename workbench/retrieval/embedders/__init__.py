@@ -1,4 +1,4 @@
-"""What turns text into vectors: the built-in TF-IDF, a Hugging Face encoder, or the user's own."""
+"""What turns text into vectors: the built-in TF-IDF, a Hugging Face encoder, a bi-encoder, or the user's own."""
 
 from __future__ import annotations
 
@@ -7,13 +7,38 @@ import re
 from pathlib import Path
 from typing import Any
 
-from workbench.errors import InvalidValue
+from workbench.errors import InvalidValue, NotFound, check_int
 from workbench.retrieval.embedders.base import Embedder
+from workbench.retrieval.embedders.biencoder import BiEncoderEmbedder
 from workbench.retrieval.embedders.hub import HubEmbedder
 from workbench.retrieval.embedders.own import OwnEmbedder
 from workbench.retrieval.embedders.tfidf import TfidfEmbedder
 
-__all__ = ["Embedder", "as_embedder", "stored_embedder"]
+__all__ = ["Embedder", "as_embedder", "load_embedder", "stored_embedder"]
+
+
+def load_embedder(source: Any, *, tokenizer: Any = None, max_length: int | None = None) -> Embedder:
+    """An ``embedder=`` with settings of your own.
+
+    Args:
+        source: A hub name or folder of an encoder; a checkpoint, a run or a loaded model of a bi-encoder.
+        tokenizer: For a bi-encoder that does not hold its own, such as Megatron's.
+        max_length: Where to cut texts, in tokens. By default the model's limit.
+    """
+    length = None if max_length is None else check_int("max_length", max_length, 8)
+    if hasattr(source, "checkpoints") and hasattr(source, "last"):  # A Run.
+        source = source.path
+    if isinstance(source, str | os.PathLike):
+        path = Path(source).expanduser()
+        if path.exists() and not (path / "config.json").exists():
+            return BiEncoderEmbedder(path, tokenizer, length)
+        if tokenizer is None:
+            return HubEmbedder(os.fspath(source), length)
+    elif hasattr(source, "embed_context") or hasattr(source, "load_into"):
+        return BiEncoderEmbedder(source, tokenizer, length)
+    raise InvalidValue(
+        f"source={source!r:.200} is not valid here; give a bi-encoder, or a Hugging Face encoder without tokenizer=."
+    )
 
 
 def as_embedder(embedder: Any) -> Embedder:
@@ -23,9 +48,8 @@ def as_embedder(embedder: Any) -> Embedder:
         return TfidfEmbedder()
     if isinstance(embedder, str) and (match := re.fullmatch(r"tfidf(?:-(\d+))?", embedder)):
         return TfidfEmbedder(int(match[1] or 256))
-    if isinstance(embedder, str | os.PathLike):
-        return HubEmbedder(os.fspath(embedder))
-    return OwnEmbedder(embedder)
+    ours = any(hasattr(embedder, name) for name in ("embed_context", "load_into", "checkpoints"))
+    return load_embedder(embedder) if ours or isinstance(embedder, str | os.PathLike) else OwnEmbedder(embedder)
 
 
 def stored_embedder(record: dict[str, Any], folder: Path) -> Embedder:
@@ -34,7 +58,12 @@ def stored_embedder(record: dict[str, Any], folder: Path) -> Embedder:
         return TfidfEmbedder(record["dim"], folder)
     if record["type"] == "own":
         raise InvalidValue(f"These vectors come from your own {record['name']}, which is not stored; pass embedder=.")
-    embedder = as_embedder(record["name"])
+    if record["type"] == "hub":
+        embedder: Embedder = HubEmbedder(record["name"], record.get("max_length"))
+    elif Path(record["name"]).exists():
+        embedder = BiEncoderEmbedder(record["name"], folder, record["max_length"])
+    else:
+        raise NotFound(f"{record['name']}, which embedded {folder}, is gone; pass its new place as embedder=.")
     if embedder.fingerprint != record["fingerprint"]:
         raise InvalidValue(
             f"{record['name']} has changed since it embedded {folder}; pass the earlier model as embedder=, or build "

@@ -9,25 +9,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from workbench import store
 from workbench.corpus import Tokenizer
 from workbench.errors import InvalidValue
-from workbench.retrieval.embedders.base import Embedder, normalize
+from workbench.retrieval.embedders.base import Embedder, ModelEmbedder, Tokens
 from workbench.store.hub import model_file, not_found
 
 _POOLING_FLAGS = {"cls_token": "cls", "max_tokens": "max", "mean_tokens": "mean", "lasttoken": "lasttoken"}
-# On a CPU, activations of more tokens than this fall out of the cache, and padding grows with the batch.
-_CPU_BATCH_TOKENS = 2048
 
 
-class HubEmbedder(Embedder):
+class HubEmbedder(ModelEmbedder):
     type = "hub"
-    runs_model = True
-    shard_rows = 2048
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, max_length: int | None = None) -> None:
+        self._max_length = max_length
         self._local = Path(source).expanduser().is_dir()
         self.name = str(store.as_path("embedder", source)) if self._local else source
         if (config := model_file(self.name, "config.json")) is None:
@@ -37,10 +32,14 @@ class HubEmbedder(Embedder):
 
     @cached_property
     def fingerprint(self) -> str:
-        if not self._local:
-            return store.fingerprint(self.name, self._config.parent.name)  # The cache names a snapshot by its commit.
+        cut = [] if self._max_length is None else [self._max_length]
+        if not self._local:  # The cache names a snapshot by its commit.
+            return store.fingerprint(self.name, self._config.parent.name, *cut)
         files = sorted(file for file in Path(self.name).rglob("*") if file.suffix in (".json", ".safetensors", ".bin"))
-        return store.fingerprint([store.fingerprint_file(file) for file in files])
+        return store.fingerprint([store.fingerprint_file(file) for file in files], *cut)
+
+    def record(self) -> dict[str, Any]:
+        return {**super().record(), "max_length": self._max_length}
 
     def _settings(self, name: str) -> Any:
         path = model_file(self.name, name)
@@ -78,6 +77,8 @@ class HubEmbedder(Embedder):
         import torch
         import transformers
 
+        from workbench.retrieval.embedders.packed import PackedBert
+
         bars = transformers.utils.logging.is_progress_bar_enabled()
         verbosity = transformers.utils.logging.get_verbosity()
         transformers.utils.logging.disable_progress_bar()
@@ -96,13 +97,16 @@ class HubEmbedder(Embedder):
                 transformers.utils.logging.enable_progress_bar()
         if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
             raise InvalidValue(f"embedder={self.name!r} has no weights for {missing[0]}; pass a whole encoder.")
-        self._model = model.eval().to(device, torch.float32 if device == "cpu" else torch.float16)
-        positions = getattr(model.config, "max_position_embeddings", 512)
-        self._length = self._recipe.get("max_seq_length") or min(self._tokenizer.model_max_length, positions)
+        limit = min(self._tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 512))
+        if self._max_length and self._max_length > limit:
+            raise InvalidValue(f"max_length={self._max_length} outruns the model's {limit} positions; shorten it.")
+        self._length = self._max_length or self._recipe.get("max_seq_length") or limit
+        self._device, self.pad_id = device, self._tokenizer.pad_token_id or 0
+        model = model.eval().to(device, torch.float32 if device == "cpu" else torch.float16)
+        self._packed = PackedBert(model) if device == "cpu" and PackedBert.suits(model) else None
+        self._model = model if self._packed is None else None
 
-    def embed(self, texts: Sequence[str], *, queries: bool = False, batch_size: int = 128) -> np.ndarray:
-        import torch
-
+    def _encode(self, texts: Sequence[str], queries: bool) -> Tokens:
         prepared = [(self._prefixes[queries] + text).strip() for text in texts]
         if self._recipe.get("do_lower_case"):
             prepared = [text.lower() for text in prepared]
@@ -111,23 +115,18 @@ class HubEmbedder(Embedder):
         backend.enable_truncation(self._length)
         encodings = backend.encode_batch_fast(prepared)
         self.truncated += sum(bool(encoding.overflowing) for encoding in encodings)
-        lengths = np.array([max(1, len(encoding)) for encoding in encodings])
-        order, device = np.argsort(-lengths, kind="stable"), self._model.device
-        parts, start = [], 0
-        while start < len(order):
-            width = int(lengths[order[start]])
-            size = min(batch_size, max(1, _CPU_BATCH_TOKENS // width)) if device.type == "cpu" else batch_size
-            rows = order[start : start + size]
-            ids = np.full((len(rows), width), self._tokenizer.pad_token_id or 0)
-            for place, row in enumerate(rows):
-                ids[place, : len(encodings[row])] = encodings[row].ids
-            mask = torch.from_numpy(np.arange(width) < lengths[rows, None]).to(device)
-            with torch.inference_mode():
-                hidden = self._model(input_ids=torch.from_numpy(ids).to(device), attention_mask=mask.long())[0]
-                parts.append(self._pool(hidden.float(), mask))
-            start += size
-        vectors: np.ndarray = torch.cat(parts).cpu().numpy()[np.argsort(order)]
-        return normalize(vectors) if self._normalize else vectors
+        return [encoding.ids or [self.pad_id] for encoding in encodings]
+
+    def _forward(self, tokens: Tokens, queries: bool) -> Any:
+        import torch
+
+        if self._packed is not None:
+            runs = self._packed(tokens)
+            vectors = torch.cat([self._pool(run, run.new_ones(run.shape[:2], dtype=torch.bool)) for run in runs])
+        else:
+            ids, mask = self._padded(tokens)
+            vectors = self._pool(self._model(input_ids=ids, attention_mask=mask.long())[0].float(), mask)
+        return torch.nn.functional.normalize(vectors) if self._normalize else vectors
 
     def _pool(self, hidden: Any, mask: Any) -> Any:
         if self._pooling == "cls":

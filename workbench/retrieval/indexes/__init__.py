@@ -1,4 +1,4 @@
-"""What finds the nearest rows: exact search, any faiss index, BM25, or the user's own."""
+"""What finds the nearest rows: exact search, any faiss index, LSH, BM25, a hybrid, or the user's own."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from workbench.retrieval.indexes.approximate import FaissIndex, automatic_factor
 from workbench.retrieval.indexes.base import Database, Found, Index, Queries, search_allowed
 from workbench.retrieval.indexes.bm25 import Bm25Index
 from workbench.retrieval.indexes.exact import ExactIndex
+from workbench.retrieval.indexes.hybrid import HybridIndex
+from workbench.retrieval.indexes.lsh import TunedLsh
 from workbench.retrieval.indexes.own import OWN, OwnIndex
 
 __all__ = ["Database", "Found", "Index", "Queries", "as_index", "search_allowed", "stored_index"]
@@ -21,7 +23,7 @@ def as_index(index: Any, rows: int) -> Index:
         index = "exact" if rows <= _EXACT_UP_TO_ROWS else automatic_factory(rows)
     if not isinstance(index, str):
         return OwnIndex(index)
-    named = {"exact": ExactIndex, "bm25": Bm25Index}.get(index.lower())
+    named = {"exact": ExactIndex, "bm25": Bm25Index, "hybrid": HybridIndex, "lsh": TunedLsh}.get(index.lower())
     return named() if named else FaissIndex(index)
 
 

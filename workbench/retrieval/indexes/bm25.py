@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from workbench import launch, store
 from workbench.errors import InvalidValue
+from workbench.retrieval.blocks import titled_texts
 from workbench.retrieval.indexes.base import Database, Found, Index, Queries, best_first
 
 MOST_ROWS = 2_000_000
@@ -41,7 +43,7 @@ class Bm25Index(Index):
         from workbench.retrieval.words import split_words
 
         count = len(database.blocks)
-        words, rows = split_words(database.blocks.texts(np.arange(count)))
+        words, rows = split_words(titled_texts(database.blocks, np.arange(count)))
         if len(words) == 0:
             raise InvalidValue("BM25 found no word in the text; check it, or use another index.")
         encoded = words.dictionary_encode()
@@ -60,13 +62,16 @@ class Bm25Index(Index):
         self._model = bm25s.BM25.load(folder / "bm25", load_vocab=False, show_progress=False)
         self._words = pa.array(store.read_json(folder / _WORDS), pa.large_string())
 
-    def search(self, queries: Queries, k: int) -> Found:
+    def scores(self, texts: list[str]) -> Iterator[np.ndarray]:
+        """For each text, the score of every row."""
         from workbench.retrieval.words import look_up
 
+        return map(self._model.get_scores_from_ids, _by_row(*look_up(texts, self._words), len(texts)))
+
+    def search(self, queries: Queries, k: int) -> Found:
         assert queries.texts is not None
         scores, rows = np.zeros((len(queries), k), np.float32), np.full((len(queries), k), -1)
-        for query, ids in enumerate(_by_row(*look_up(queries.texts, self._words), len(queries))):
-            every = self._model.get_scores_from_ids(ids)
+        for query, every in enumerate(self.scores(queries.texts)):
             least = np.partition(every, -k)[-k] if k < len(every) else 0
             best = np.flatnonzero(every >= least if least > 0 else every > 0)  # No shared word, no neighbour.
             best = best[np.argsort(-every[best], kind="stable")[:k]]

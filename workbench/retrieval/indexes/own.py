@@ -20,8 +20,8 @@ class OwnIndex(Index):
     def __init__(self, source: Any) -> None:
         if not all(callable(getattr(source, method, None)) for method in ("build", "search")):
             raise InvalidValue(
-                f"index={source!r:.200} is not valid; give 'auto', 'exact', 'bm25', a faiss factory string, or an "
-                "object with build(vectors) and search(queries, k)."
+                f"index={source!r:.200} is not valid; give 'auto', 'exact', 'lsh', 'bm25', 'hybrid', a faiss "
+                "factory string, or an object with build(vectors) and search(queries, k)."
             )
         self.name = f"{OWN}{type(source).__name__} {getattr(source, 'fingerprint', '')}".strip()
         self._source, self._size = source, 0

@@ -1,0 +1,202 @@
+"""Blocks of whole sentences for the Inverse Cloze Task, cut by Megatron's rule."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from workbench import store
+from workbench.corpus.corpus import Corpus
+from workbench.corpus.samples import Sample, padded
+from workbench.corpus.sentences import LONGEST_SENTENCE
+from workbench.corpus.splitting import mix
+from workbench.corpus.tokenizer import Tokenizer
+from workbench.errors import InvalidValue, check_bool, check_float, check_id, check_int
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+COLUMNS = ("first_sentence", "end_sentence", "document", "block")
+
+
+class Frame:
+    """The special tokens round a bi-encoder's input: start, title, separator, text, separator."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        if tokenizer.eod_id is None:
+            raise InvalidValue("A bi-encoder's input ends with the end token, and this tokenizer has none; add one.")
+        self.separator = tokenizer.eod_id
+        self.start = self.separator if tokenizer.bos_id is None else tokenizer.bos_id
+        self.pad = self.separator if tokenizer.pad_id is None else tokenizer.pad_id
+
+    def __call__(self, title: Any, text: Any, length: int) -> tuple[np.ndarray, bool]:
+        """At most ``length`` tokens, and whether any were cut. A title that would leave no room for text is halved."""
+        head = [self.start]
+        if title is not None:
+            head += [*title[: None if len(title) + 3 < length else (length - 3) // 2], self.separator]
+        kept = np.asarray(text[: length - len(head) - 1], np.int64)
+        whole = len(text) + (2 if title is None else len(title) + 3)
+        return np.concatenate([head, kept, [self.separator]]), whole > length
+
+
+@dataclass(frozen=True)
+class _Settings:
+    seq_length: int
+    query_in_block_prob: float
+    use_titles: bool
+    use_one_sent_docs: bool
+
+
+class ICTBlocks:
+    """A corpus as blocks of whole sentences: data for ``Trainer``, and blocks for ``IndexBuilder``.
+
+    A block closes once it fills ``seq_length`` with its title. In training, one of its sentences is the query, and the
+    title with the other sentences is the context to find.
+
+    Args:
+        corpus: If it was not stored by sentence, its sentences are found now.
+        query_in_block_prob: How often the query stays in its context, which teaches the model to match words.
+        use_one_sent_docs: Keep documents of one sentence, and allow blocks of one.
+    """
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        seq_length: int = 128,
+        *,
+        query_in_block_prob: float = 0.1,
+        use_titles: bool = True,
+        use_one_sent_docs: bool = False,
+    ) -> None:
+        if not isinstance(corpus, Corpus):
+            raise InvalidValue(f"corpus={corpus!r:.200} is no Corpus; get one from Corpus.build or Corpus.open.")
+        self.corpus, self.tokenizer = corpus, corpus._require_tokenizer()
+        self._frame = Frame(self.tokenizer)
+        self._settings = _Settings(
+            check_int("seq_length", seq_length, 8),
+            check_float("query_in_block_prob", query_in_block_prob, 0, 1),
+            check_bool("use_titles", use_titles) and corpus._storage.title_tokens is not None,
+            check_bool("use_one_sent_docs", use_one_sent_docs),
+        )
+        if not len(self):
+            raise InvalidValue(
+                f"None of these {len(corpus):,} documents gives a block, which needs {self._least} sentence(s) of at "
+                f"most {LONGEST_SENTENCE} tokens: one is the query, and the rest are its context. Give longer "
+                "documents, or join the records of each article into one."
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "mapping"}  # Workers cut their own.
+
+    @property
+    def seq_length(self) -> int:
+        return self._settings.seq_length
+
+    @property
+    def _least(self) -> int:
+        return 1 if self._settings.use_one_sent_docs else 2
+
+    @cached_property
+    def mapping(self) -> np.ndarray:
+        """A row a block: first sentence, end sentence (exclusive), document, block id."""
+        storage, ids, least = self.corpus._storage, self.corpus.ids, self._least
+        sentences, titles = storage.sentences, storage.title_tokens
+        first, end = sentences.boundaries[ids], sentences.boundaries[ids + 1]
+        too_long = np.flatnonzero(sentences.lengths > LONGEST_SENTENCE)
+        usable = (end - first >= least) & (too_long.searchsorted(first) == too_long.searchsorted(end))
+        targets = self.seq_length - 3 - (np.zeros(len(ids), np.int64) if titles is None else titles.lengths[ids])
+        reached = np.concatenate([[0], np.cumsum(sentences.lengths, dtype=np.int64)])
+        documents, found = np.flatnonzero(usable), [np.empty((0, 3), np.int64)]
+        first = first[documents]
+        while len(documents):  # Each turn cuts the next block of every document.
+            stop = np.maximum(reached.searchsorted(reached[first] + targets[documents]), first + least)
+            stop = np.where(end[documents] - stop < least, end[documents], stop)
+            found.append(np.column_stack([first, stop, documents]))
+            going_on = stop < end[documents]
+            documents, first = documents[going_on], stop[going_on]
+        rows = np.concatenate(found)
+        return np.column_stack([rows[np.argsort(rows[:, 0])], np.arange(len(rows))])
+
+    def __len__(self) -> int:
+        return len(self.mapping)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return store.fingerprint(self.corpus.fingerprint, self.mapping, self._settings.use_titles)
+
+    def split(self, fraction: float = 0.05, seed: int = 0) -> tuple[ICTBlocks, ICTBlocks]:
+        """The blocks of the two sides of ``corpus.split``."""
+        train, valid = self.corpus.split(fraction, seed)
+        return self._like(train), self._like(valid)
+
+    def _like(self, corpus: Corpus) -> ICTBlocks:
+        return ICTBlocks(corpus, **asdict(self._settings))
+
+    def _tokens(self, block: int) -> tuple[np.ndarray | None, np.ndarray, np.ndarray]:
+        """A block's title, its text, and where in that text its sentences start and end."""
+        first, end, document, _ = self.mapping[check_id("block", block, len(self))].tolist()
+        storage, stored = self.corpus._storage, self.corpus._stored_id(document)
+        sentences, titles = storage.sentences, storage.title_tokens
+        edges = np.concatenate([[0], np.cumsum(sentences.lengths[first:end])])
+        start = int(sentences.offsets[first]) // sentences.offset_scale
+        text = sentences.tokens[start : start + edges[-1]]
+        if storage.has_end_tokens and end == sentences.boundaries[stored + 1]:
+            text, edges = text[:-1], np.minimum(edges, len(text) - 1)
+        if titles is None or not self._settings.use_titles:
+            return None, text, edges
+        start = int(titles.offsets[stored]) // titles.offset_scale
+        return titles.tokens[start : start + titles.lengths[stored]], text, edges
+
+    def _cloze(self, block: int, sentence: int | None = None) -> tuple[np.ndarray | None, np.ndarray, np.ndarray]:
+        """A block's title, one sentence, and the others. By default the sentence is a fixed one, chosen at random."""
+        title, text, edges = self._tokens(block)
+        if sentence is None:
+            sentence = int(mix(np.array([block]), len(text))[0]) % (len(edges) - 1)
+        start, end = edges[sentence : sentence + 2]
+        return title, text[start:end], np.concatenate([text[:start], text[end:]])
+
+    def pair(self, block: int, sentence: int, keep_query: bool = False) -> Sample:
+        """The padded ``query_ids`` and ``context_ids``, and their masks, with this sentence of the block as query."""
+        first, end = self.mapping[check_id("block", block, len(self)), :2]
+        title, query, rest = self._cloze(block, check_id("sentence", sentence, int(end - first)))
+        context = self._tokens(block)[1] if keep_query or end - first == 1 else rest
+        length, sample = self.seq_length, {}
+        for name, parts in (("query", (None, query)), ("context", (title, context))):
+            ids, _ = self._frame(*parts, length)
+            sample[f"{name}_ids"] = padded(ids, length, self._frame.pad)
+            sample[f"{name}_mask"] = np.arange(length) < len(ids)
+        return sample
+
+    def sample(self, index: int, rng: np.random.Generator) -> Sample:
+        """A training sample: ``pair`` with a random sentence."""
+        first, end = self.mapping[index, :2]
+        return self.pair(index, int(rng.integers(end - first)), rng.random() < self._settings.query_in_block_prob)
+
+    def _decode(self, rows: list[Any]) -> list[str]:
+        texts = self.tokenizer.backend.decode_batch([row.tolist() for row in rows], skip_special_tokens=False)
+        return [text.strip() for text in texts]
+
+    def titles(self, rows: np.ndarray) -> list[str] | None:
+        """The titles of these blocks, if titles are used."""
+        documents = self.mapping[rows, 2].tolist()
+        return [self.corpus.title(document) for document in documents] if self._settings.use_titles else None
+
+    def texts(self, rows: np.ndarray) -> list[str]:
+        """The text of these blocks, without titles."""
+        return self._decode([self._tokens(row)[1] for row in rows])
+
+    def table(self, start: int = 0, count: int = 10) -> pd.DataFrame:
+        """A table of ``count`` blocks: their sentences, document, title and text."""
+        import pandas as pd
+
+        rows = np.arange(check_id("start", start, len(self)), min(len(self), start + check_int("count", count)))
+        table = pd.DataFrame(self.mapping[rows], columns=list(COLUMNS)).set_index("block")
+        return table.assign(title=self.titles(rows) or "", text=self.texts(rows))
+
+    def __repr__(self) -> str:
+        used = 1 + np.count_nonzero(np.diff(self.mapping[:, 2]))
+        skipped = f", skipped_documents={len(self.corpus) - used:_}" if used < len(self.corpus) else ""
+        return f"ICTBlocks(blocks={len(self):_}, documents={used:_}{skipped}, seq_length={self.seq_length})"

@@ -1,0 +1,122 @@
+"""The cross-polytope hash: a vector's bucket is ``argmax [xR, -xR]``, under one matrix R for each table."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from workbench import store
+from workbench.errors import InvalidValue
+from workbench.retrieval.blocks import sample_rows
+
+_VALUES_AT_ONCE = 1 << 20
+_CENTER_ROWS = 100_000
+
+
+def as_vectors(name: str, vectors: Any, dim: int | None = None, owner: str = "the index") -> np.ndarray:
+    """(row, dimension) of floats, without a copy if it is that already. One vector becomes one row."""
+    try:
+        array = np.asarray(vectors.detach().float().cpu() if hasattr(vectors, "detach") else vectors)
+    except ValueError:
+        raise InvalidValue(f"The rows of {name} differ in length; all must have one dimension.") from None
+    array = array[None] if array.ndim == 1 and dim is not None else array
+    if array.ndim != 2 or array.dtype.kind not in "fiub" or not array.shape[1]:
+        raise InvalidValue(f"{name} is {array.dtype} of shape {array.shape}; give numbers, a row for each vector.")
+    if dim not in (None, array.shape[1]):
+        raise InvalidValue(
+            f"{name} has {array.shape[1]} dimensions, and {owner} has {dim}; use the embedder that it was built with."
+        )
+    return array if array.dtype.kind == "f" else array.astype(np.float32)
+
+
+def check_finite(name: str, vectors: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
+    if not (finite := np.isfinite(vectors).all(1)).all():
+        row = np.flatnonzero(~finite)[0]
+        raise InvalidValue(f"Row {row if rows is None else rows[row]:,} of {name} holds NaN or infinity; correct it.")
+    return vectors
+
+
+def random_matrix(dim: int, buckets: int, tables: int, seed: int) -> np.ndarray:
+    """(table, dimension, buckets / 2). Its columns are random orthonormal bases, which spread better than Gaussians."""
+    matrix = np.empty((tables, dim, buckets // 2), np.float32)
+    for table in range(tables):  # A table is the same however many follow it.
+        rng = np.random.default_rng([seed, table])
+        for start in range(0, buckets // 2, dim):
+            basis, triangle = np.linalg.qr(rng.standard_normal((dim, min(dim, buckets // 2 - start))))
+            matrix[table, :, start : start + dim] = basis * np.sign(np.diag(triangle))
+    return matrix
+
+
+def mean_of(vectors: np.ndarray, seed: int) -> np.ndarray:
+    rows = sample_rows(len(vectors), _CENTER_ROWS, seed)
+    mean: np.ndarray = check_finite("vectors", vectors[rows], rows).mean(0, np.float64)
+    return mean.astype(np.float64 if vectors.dtype == np.float64 else np.float32)
+
+
+@dataclass(frozen=True)
+class CrossPolytope:
+    matrix: np.ndarray  # (table, dimension, buckets / 2)
+    center: np.ndarray  # (dimension,), zeros if the data is not centred
+
+    def save(self, folder: Path) -> None:
+        np.save(folder / "matrix.npy", self.matrix)
+        np.save(folder / "center.npy", self.center)
+
+    @classmethod
+    def load(cls, folder: Path) -> CrossPolytope:
+        return cls(*(np.asarray(store.load_array(folder / f"{name}.npy")) for name in ("matrix", "center")))
+
+    @property
+    def buckets(self) -> int:
+        return 2 * int(self.matrix.shape[2])
+
+    def _projections(self, vectors: np.ndarray, tables: int) -> Iterator[tuple[slice, int, np.ndarray]]:
+        step = max(1, _VALUES_AT_ONCE // self.matrix.shape[2])
+        for start in range(0, len(vectors), step):
+            part = slice(start, start + step)
+            centred = vectors[part] - self.center
+            for table in range(tables):
+                yield part, table, centred @ self.matrix[table]
+
+    def hash(self, vectors: np.ndarray, tables: int | None = None) -> np.ndarray:
+        """(row, table)."""
+        found = np.empty((len(vectors), tables or len(self.matrix)), np.int64)
+        for part, table, values in self._projections(vectors, found.shape[1]):
+            rows, high, low = np.arange(len(values)), values.argmax(1), values.argmin(1)
+            found[part, table] = np.where(values[rows, high] >= -values[rows, low], high, low + values.shape[1])
+        return found
+
+    def probe(self, vectors: np.ndarray, tables: int, probes: int) -> np.ndarray:
+        """(row, table, probe): the buckets by falling ``[xR, -xR]``, so a vector's own comes first."""
+        if probes == 1:
+            return self.hash(vectors, tables)[..., None]
+        found = np.empty((len(vectors), tables, probes), np.int64)
+        for part, table, values in self._projections(vectors, tables):
+            half = values.shape[1]
+            if probes < half // 4:  # The best buckets are those of the largest magnitudes.
+                axes = np.argpartition(-np.abs(values), probes - 1, axis=1)[:, :probes]
+                chosen = np.take_along_axis(values, axes, 1)
+                buckets, costs = axes + half * (chosen < 0), -np.abs(chosen)
+                best = np.take_along_axis(buckets, np.lexsort((buckets, costs), axis=1), 1)
+                flat = costs.min(1) == 0  # At the centre itself every bucket ties.
+                best[flat] = np.arange(probes)
+            else:
+                best = np.argsort(np.hstack([-values, values]), axis=1, kind="stable")[:, :probes]
+            found[part, table] = best
+        return found
+
+    def probes_needed(self, queries: np.ndarray, buckets: np.ndarray) -> np.ndarray:
+        """For ``buckets`` of shape (query, target, table): how many probes of that table reach that bucket."""
+        needed = np.empty(buckets.shape, np.int64)
+        for part, table, values in self._projections(queries, buckets.shape[2]):
+            both = np.hstack([values, -values])
+            for target in range(buckets.shape[1]):
+                bucket = buckets[part, target, table, None]
+                value = np.take_along_axis(both, bucket, 1)
+                before = (both > value) | ((both == value) & (np.arange(both.shape[1]) < bucket))
+                needed[part, target, table] = before.sum(1) + 1
+        return needed

@@ -1,0 +1,147 @@
+"""Blocks, their vectors and an index together: something that answers a text with blocks."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+import weakref
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from workbench import launch, store
+from workbench.errors import InvalidValue, check_choice, check_int
+from workbench.retrieval.blocks import Blocks, as_blocks, ids_of, sample_rows, titled_texts, titles_of
+from workbench.retrieval.builder import IndexBuilder
+from workbench.retrieval.embedders import Embedder, as_embedder
+from workbench.retrieval.embeddings import Embeddings
+from workbench.retrieval.indexes import Database, Found, Index, Queries, as_index, search_allowed
+from workbench.retrieval.indexes.hashing import as_vectors
+from workbench.retrieval.indexes.lsh import LSHIndex
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_QUERIES_AT_ONCE = 4096
+
+
+def block_table(blocks: Blocks, rows: np.ndarray) -> pd.DataFrame:
+    import pandas as pd
+
+    ids = ids_of(blocks)
+    columns = {"row": rows, "id": rows if ids is None else ids[rows]}
+    return pd.DataFrame(columns | {"title": titles_of(blocks, rows) or [""] * len(rows), "text": blocks.texts(rows)})
+
+
+class QueryEmbedder:
+    """Embeds queries into the space of some vectors. Its model is loaded when the first one comes."""
+
+    def __init__(self, source: Any, dim: int, device: str = "auto") -> None:
+        self._source, self._dim = source, dim
+        self._device = check_choice("device", device, ("auto", "cpu", "cuda"))
+
+    @cached_property
+    def _ready(self) -> Embedder:
+        embedder = self._source.embedder if isinstance(self._source, Embeddings) else as_embedder(self._source)
+        return embedder.on(launch.resolve_device(self._device) if embedder.runs_model else "cpu")
+
+    def __call__(self, texts: Sequence[str]) -> np.ndarray:
+        return as_vectors("The embedded query", self._ready.embed(texts, queries=True), self._dim)
+
+
+class _Lsh(Index):
+    def __init__(self, index: LSHIndex) -> None:
+        self.name, self._index = "lsh", index
+
+    def search(self, queries: Queries, k: int) -> Found:
+        return self._index.search(queries.vectors, k)
+
+
+class Retriever:
+    """Searches ``blocks`` by text: with BM25 if there are no ``embeddings``, and otherwise by inner product.
+
+    Args:
+        embeddings: What ``IndexBuilder`` made of these blocks, or its folder.
+        index: ``"exact"``, ``"bm25"``, ``"hybrid"``, ``"lsh"``, ``"auto"``, a faiss factory string, or an ``LSHIndex``
+            of the embeddings. One that is given by name is built now, and lasts as long as this object.
+        embedder: For the queries, where the embeddings do not hold their own: a function, or Megatron's checkpoint.
+    """
+
+    def __init__(
+        self, blocks: Any, embeddings: Any = None, index: Any = None, *, embedder: Any = None, device: str = "auto"
+    ) -> None:
+        self.blocks = as_blocks(blocks)
+        self.embeddings = embeddings if isinstance(embeddings, Embeddings | None) else Embeddings(embeddings)
+        if index is None:
+            index = "bm25" if self.embeddings is None else "exact"
+        self._index = _Lsh(index) if isinstance(index, LSHIndex) else as_index(index, len(self.blocks))
+        vectors = None
+        if self._index.uses_vectors:
+            if self.embeddings is None:
+                raise InvalidValue(f"index={self._index.name!r} searches vectors; pass the blocks' embeddings too.")
+            self.embeddings._check_blocks(self.blocks)
+            vectors, source = self.embeddings.vectors, self.embeddings if embedder is None else self._same(embedder)
+            self._embed = QueryEmbedder(source, vectors.shape[1], device)
+        if isinstance(index, LSHIndex):
+            index._check_source(self.embeddings)
+            return
+        self._index.check(len(self.blocks))
+        folder, database = Path(tempfile.mkdtemp(prefix="workbench-index-")), Database(self.blocks, vectors)
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        self._index.load(database, folder, self._index.save(database, folder, 0))
+
+    def _same(self, given: Any) -> Embedder | Embeddings:
+        """The embedder, once it is known to be that of the embeddings."""
+        assert self.embeddings is not None
+        probes = titled_texts(self.blocks, sample_rows(len(self.blocks), 4, 0))
+        embedder, record = as_embedder(given).probing(probes), self.embeddings._folder.summary["embedder"]
+        if embedder.type == record["type"] == "tfidf":
+            return self.embeddings  # The stored one is fitted.
+        if record["fingerprint"] not in (None, embedder.fingerprint):
+            raise InvalidValue(
+                f"{self.embeddings.path} was embedded by {record['name']}, and this {embedder.name} gives other "
+                "vectors; pass that embedder, or embed the blocks with this one."
+            )
+        return embedder
+
+    @classmethod
+    def build(
+        cls,
+        embedder: Any,
+        blocks: Any,
+        out: store.StrPath,
+        index: Any = "exact",
+        *,
+        device: str = "auto",
+        **options: Any,
+    ) -> Retriever:
+        """Embed the blocks into ``out``, with ``IndexBuilder`` and its ``options``, and search them."""
+        embedder, blocks = as_embedder(embedder), as_blocks(blocks)
+        embeddings = IndexBuilder(embedder, blocks, out, device=device, **options).build_and_save_index()
+        return cls(blocks, embeddings, index, embedder=embedder, device=device)
+
+    def search_many(self, texts: Sequence[str], k: int = 10) -> Found:
+        """Scores and rows, (text, k), best first. A missing row is -1."""
+        if isinstance(texts, str):
+            raise InvalidValue("texts is one string; give a list of them, or use search.")
+        queries, k, parts = as_blocks(texts, "texts"), check_int("k", k), []
+        for start in range(0, len(queries), _QUERIES_AT_ONCE):
+            part = queries.texts(np.arange(start, min(start + _QUERIES_AT_ONCE, len(queries))))
+            asked = Queries(self._embed(part) if self._index.uses_vectors else None, part)
+            parts.append(search_allowed(self._index, len(self.blocks), asked, k, lambda _, rows: rows >= 0))
+        return np.concatenate([scores for scores, _ in parts]), np.concatenate([rows for _, rows in parts])
+
+    def search(self, text: str, k: int = 10) -> pd.DataFrame:
+        """The best blocks for a text: ``row``, ``id``, ``score``, ``title`` and ``text``."""
+        if not isinstance(text, str) or not text.strip():
+            raise InvalidValue(f"text={text!r:.80} cannot be searched for; give a string with some words.")
+        (scores,), (rows,) = self.search_many([text], min(check_int("k", k), len(self.blocks)))
+        table = block_table(self.blocks, rows[rows >= 0])
+        table.insert(2, "score", scores[rows >= 0])
+        return table
+
+    def __repr__(self) -> str:
+        return f"Retriever(blocks={len(self.blocks):_}, index={self._index.name!r})"
