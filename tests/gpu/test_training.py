@@ -8,23 +8,11 @@ import pytest
 import torch
 
 import workbench as wb
-from tests.train.support import assert_same_curves, fit_here, fit_together, make_corpus, make_trainer, tiny
+from tests.train.support import assert_same_curves, fit_here, fit_together, make_trainer, tiny
 from workbench import launch
 from workbench.train import CausalLM, MaskedLM
 
 KINDS = ("gpt", "bert")
-
-
-@pytest.fixture(scope="module", params=[pytest.param("cpu", marks=pytest.mark.slow), "cuda"])
-def device(request):
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA GPU")
-    return request.param
-
-
-@pytest.fixture(scope="module")
-def corpus(tmp_path_factory):
-    return make_corpus(tmp_path_factory.mktemp("corpus"), engine="tokenizers")
 
 
 @pytest.fixture(scope="module")
@@ -112,29 +100,30 @@ def test_a_process_group_reduces_on_the_device_and_on_the_host(device):
     assert launch.run(work, ranks=ranks, distributed=True, device=device) == [[ranks, ranks]] * ranks
 
 
-def test_a_step_never_waits_for_the_device(device, corpus, tmp_path):
+def watched(base, device):
     """Between the start of step 4 and that of step 8, none of which is logged, no value is read from the device."""
 
-    def watched(base):
-        class Watched(base):
-            def train_step(self, engine, batches):
-                if engine.step == 4:
-                    self.profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
-                    self.profiler.start()
-                if device == "cuda":
-                    torch.cuda.set_sync_debug_mode("error" if 4 <= engine.step < 8 else "default")
-                if engine.step == 8:
-                    self.profiler.stop()
-                    names = [event.name for event in self.profiler.events() if event.cpu_parent is None]
-                    assert names.count("aten::_fused_adamw_") == 8
-                    assert not {"aten::item", "aten::is_nonzero", "aten::masked_select"} & set(names)
-                return super().train_step(engine, batches)
+    class Watched(base):
+        def train_step(self, engine, batches):
+            if engine.step == 4:
+                self.profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
+                self.profiler.start()
+            if device == "cuda":
+                torch.cuda.set_sync_debug_mode("error" if 4 <= engine.step < 8 else "default")
+            if engine.step == 8:
+                self.profiler.stop()
+                names = [event.name for event in self.profiler.events() if event.cpu_parent is None]
+                assert names.count("aten::_fused_adamw_") == 8
+                assert not {"aten::item", "aten::is_nonzero", "aten::masked_select"} & set(names)
+            return super().train_step(engine, batches)
 
-        return {"device": device, "objective": Watched}
+    return {"device": device, "objective": Watched}
 
+
+def test_a_step_never_waits_for_the_device(device, corpus, tmp_path):
     trainers = {
         kind: make_trainer(
-            corpus, tmp_path / kind, kind, None, watched(base), log_every=10, val_every=10, loader_workers=1
+            corpus, tmp_path / kind, kind, None, watched(base, device), log_every=10, val_every=10, loader_workers=1
         )
         for kind, base in zip(KINDS, (CausalLM, MaskedLM), strict=True)
     }

@@ -215,7 +215,9 @@ class Retro(LanguageModel):
         """``run_layers`` with the neighbours of each whole chunk, which the first Retro layer encodes in passing."""
         start, real = cache.length if cache else 0, real_tokens(attention_mask)
         size = encoded.shape[3] // self.config.neighbor_chunks
-        reading = _Reading(size, start, start + hidden.shape[1], real, real_tokens(neighbor_mask), weights)
+        # The neighbours' mask nearly always hides something, and asking whether it does would stall a GPU.
+        real_neighbors = None if neighbor_mask is None else neighbor_mask.bool()
+        reading = _Reading(size, start, start + hidden.shape[1], real, real_neighbors, weights)
         mask, turn = self._self_attention_inputs(hidden, real, start)
         for number, layer in self.layers.items():
             if int(number) + 1 in self.config.cross_layers:

@@ -54,7 +54,7 @@ def initial_tensor(config: ModelConfig, name: str, seed: int = 0) -> Tensor:
     if module.endswith("norm"):
         return tensor.fill_(1.0)
     residual = module in ("out", "down")
-    if config.kind == "retro" and config.cross_attention == "copy_ready":
+    if config.causal and config.cross_attention == "copy_ready":  # Its baseline, as kind="gpt", gets the same start.
         if ".cross_attention." in name and ".encoder." not in name:
             return tensor.fill_diagonal_(_COPY_READY_GAINS[module])
         if residual:

@@ -9,16 +9,20 @@ from workbench.train.run import Run
 
 if TYPE_CHECKING:
     from workbench.train.engine import Engine
+    from workbench.train.ict import InverseCloze
     from workbench.train.language import CausalLM, MaskedLM
     from workbench.train.objective import Objective, Task
+    from workbench.train.retro import RetroLM
     from workbench.train.text import fill_mask, generate
     from workbench.train.trainer import Trainer
 
 _NEED_TORCH = {
     "CausalLM": "language",
     "Engine": "engine",
+    "InverseCloze": "ict",
     "MaskedLM": "language",
     "Objective": "objective",
+    "RetroLM": "retro",
     "Task": "objective",
     "Trainer": "trainer",
     "fill_mask": "text",
@@ -28,9 +32,11 @@ _NEED_TORCH = {
 __all__ = [
     "CausalLM",
     "Engine",
+    "InverseCloze",
     "Layout",
     "MaskedLM",
     "Objective",
+    "RetroLM",
     "Run",
     "Task",
     "TrainConfig",

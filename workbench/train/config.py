@@ -61,6 +61,7 @@ class TrainConfig:
 
     mlm_prob: float = 0.15
     whole_word_masking: bool = False
+    freeze_base: bool = False  # Of a retrofitted GPT, train only what Retro adds.
 
     precision: str = "fp32"  # Or "bf16" or "fp16"; weights and moments stay in fp32.
     activation_checkpointing: bool = False
@@ -89,7 +90,7 @@ class TrainConfig:
         check(check_float, "adam_beta1 adam_beta2", 0.0, 0.999999)
         check(check_float, "adam_epsilon", 1e-30)
         check(check_float, "mlm_prob", 0.0, 1.0)
-        check(check_bool, "whole_word_masking activation_checkpointing compile save_checkpoints")
+        check(check_bool, "whole_word_masking freeze_base activation_checkpointing compile save_checkpoints")
         check(check_choice, "schedule", ("linear", "cosine", "constant"))
         check(check_choice, "precision", ("fp32", "bf16", "fp16"))
         if self.micro_batch_size and self.global_batch_size % self.micro_batch_size:

@@ -36,6 +36,16 @@ def split_data(task: Task) -> tuple[Corpus | Blend, Corpus | Blend | None]:
     return data.split(task.valid_fraction, seed=0)
 
 
+def check_ids(batch: Batch, vocab_size: int) -> None:
+    """A split word table would embed an id beyond the vocabulary as zeros."""
+    for name in batch.keys() & {"input_ids", "labels", "neighbor_tokens"}:
+        if (largest := int(batch[name].numpy().max())) >= vocab_size:
+            raise InvalidValue(
+                f"One of the samples {batch['sample'].tolist()} holds id {largest}, outside the vocabulary of "
+                f"{vocab_size:,}; open the corpus with the tokenizer that wrote it."
+            )
+
+
 class _LanguageModelling(Objective):
     def __init__(self, task: Task) -> None:
         super().__init__(task)
@@ -71,12 +81,7 @@ class _LanguageModelling(Objective):
     def _samples(self, stream: TokenStream, partial: bool) -> Samples: ...
 
     def prepare(self, batch: Batch) -> Batch:
-        for ids in (batch["input_ids"], batch["labels"]):  # A split word table would embed such an id as zeros.
-            if (largest := int(ids.max())) >= self.vocab_size:
-                raise InvalidValue(
-                    f"One of the samples {batch['sample'].tolist()} holds id {largest}, outside the vocabulary of "
-                    f"{self.vocab_size:,}; open the corpus with the tokenizer that wrote it."
-                )
+        check_ids(batch, self.vocab_size)
         return super().prepare(batch)
 
     def _hidden(self, engine: Engine, batch: Batch, carried: tuple[Tensor, ...]) -> Tensor:

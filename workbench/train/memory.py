@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from workbench.models import build_model, tensor_specs
+from workbench.models import ModelConfig, build_model, tensor_specs
 from workbench.train.layout import Layout, micro_batch_size, stage_layers
 from workbench.train.objective import Objective
 from workbench.train.parallel import cut_stage, padded_model
@@ -22,14 +22,28 @@ def checkpoint_bytes(objective: Objective) -> int:
     return sum(math.prod(spec.shape) * (4 if objective.is_frozen(name) else 12) for name, spec in specs.items())
 
 
+def _neighbor_tokens_per_token(model: ModelConfig) -> int:
+    return model.num_neighbors * model.neighbor_chunks if model.kind == "retro" else 0
+
+
 def flops_per_token(objective: Objective) -> float | None:
     """Forward and backward, without recomputation. None for models whose work this formula does not describe."""
     model = objective.model
-    if model.kind not in ("gpt", "bert") or model.huggingface is not None:
+    if model.kind == "biencoder" or model.huggingface is not None or objective.config.freeze_base:
         return None
     width = model.heads * model.head_width
-    layer = 4 * model.hidden * width + 2 * model.hidden * model.ffn_width + 2 * objective.seq_length * width
-    return 6 * (model.layers * layer + objective.scored_share * model.hidden * model.vocab_rows)
+    projection = model.hidden * width
+
+    def layer(length: int) -> int:
+        return 4 * projection + 2 * model.hidden * model.ffn_width + 2 * length * width
+
+    work = model.layers * layer(objective.seq_length) + objective.scored_share * model.hidden * model.vocab_rows
+    if read := _neighbor_tokens_per_token(model):
+        size = model.chunk_length or 0
+        crossing = 2 * (1 + read) * projection + 2 * read * size * width  # The encoder's one costs the same.
+        work += read * model.encoder_layers * layer(model.neighbor_chunks * size)
+        work += (len(model.cross_layers) + 1) * crossing
+    return 6 * work
 
 
 def _activation_bytes(objective: Objective, layout: Layout, stage: int) -> float:
@@ -38,7 +52,13 @@ def _activation_bytes(objective: Objective, layout: Layout, stage: int) -> float
     size = 4 if config.precision == "fp32" else 2
     split = (4 * model.heads * model.head_width + 2 * model.ffn_width) / layout.tp
     layer = (2 * 4 + 2 * size) * model.hidden + size * split
-    layers, micro = len(stage_layers(model.layers, layout.pp, stage)), micro_batch_size(config, layout)
+    held, micro = stage_layers(model.layers, layout.pp, stage), micro_batch_size(config, layout)
+    layers, read = float(len(held)), _neighbor_tokens_per_token(model)
+    # Retro's parts, counted in layers: cross-attention keeps about half of one, and keys and values for its neighbours.
+    crossing = [number for number in model.cross_layers if number - 1 in held]
+    layers += len(crossing) * (0.5 + read * 2 * size * model.heads * model.head_width / layout.tp / layer)
+    if crossing and crossing[0] == model.cross_layers[0]:
+        layers += read * (model.encoder_layers + 0.5)
     in_flight = min(layout.pp - stage, config.global_batch_size // layout.dp // micro)
     per_token = (
         in_flight * layers * 4 * model.hidden + layer if config.activation_checkpointing else in_flight * layers * layer

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 from workbench.checkpoints import Source
 from workbench.corpus import Tokenizer
-from workbench.errors import InvalidValue, WorkbenchError
+from workbench.errors import InvalidValue
 from workbench.models import ModelConfig
+from workbench.retro.lm.agreement import known_tokenizer, same_ids
 from workbench.train.layout import Layout
 from workbench.train.objective import Objective
 
@@ -31,22 +31,17 @@ def adjusted(model: ModelConfig, settings: Mapping[str, Any], trained: bool) -> 
 
 
 def source_tokenizer(source: Source | None) -> Tokenizer | None:
-    if source is not None and source.tokenizer is not None:
-        with suppress(WorkbenchError):  # One that we cannot read is no obstacle, if the data brings its own.
-            return Tokenizer.load(source.tokenizer)
-    return None
+    return None if source is None else known_tokenizer(source.tokenizer)
 
 
 def completed(objective: Objective, trained_with: Tokenizer | None) -> ModelConfig:
     """The objective's model with the sizes that come from the data, once it is known to fit that data."""
     model, tokenizer = objective.model, objective.tokenizer
-    if trained_with is not None and tokenizer is not None:
-        ours = tokenizer.backend.get_vocab()
-        if any(ours.get(token) != number for token, number in trained_with.backend.get_vocab().items()):
-            raise InvalidValue(
-                f"The model was trained with {trained_with}, and the data holds the ids of another, {tokenizer}; "
-                "build the corpus with the model's tokenizer."
-            )
+    if trained_with is not None and tokenizer is not None and not same_ids(trained_with, tokenizer):
+        raise InvalidValue(
+            f"The model was trained with {trained_with}, and the data holds the ids of another, {tokenizer}; "
+            "build the corpus with the model's tokenizer."
+        )
     limit = model.vocab_size or model.padded_vocab_size
     if limit is not None and objective.vocab_size > limit:
         raise InvalidValue(

@@ -9,8 +9,9 @@ import torch
 
 from workbench.checkpoints import Source, load_model, open_checkpoint
 from workbench.corpus import Tokenizer
-from workbench.errors import InvalidValue, check_float, check_int
+from workbench.errors import InvalidValue, check_int
 from workbench.models import Cache
+from workbench.retro.lm.sampling import Sampler
 from workbench.store import StrPath
 
 if TYPE_CHECKING:
@@ -44,9 +45,7 @@ def generate(
 
     Text that outgrows the position table is continued from its latest half.
     """
-    max_tokens, top_k = check_int("max_tokens", max_tokens), check_int("top_k", top_k)
-    temperature = check_float("temperature", temperature)
-    generator = torch.Generator().manual_seed(check_int("seed", seed, 0))
+    max_tokens, sampler = check_int("max_tokens", max_tokens), Sampler(temperature, top_k, seed)
     model, tokenizer = _load(checkpoint, True, prompt, tokenizer, device)
     given = tokenizer.encode(prompt)
     tokens = list(given) or [tokenizer.eod_id or 0]
@@ -57,9 +56,7 @@ def generate(
             if limit and cache.length and cache.length + len(unread) > limit:
                 cache, unread = Cache(), tokens[-max(limit // 2, 1) :]
             logits = model(torch.tensor([unread], device=place), cache=cache).logits[0, -1, : tokenizer.vocab_size]
-            best = logits.double().cpu().topk(min(top_k if temperature else 1, len(logits)))
-            shares = ((best.values - best.values[0]) / (temperature or 1)).softmax(-1)
-            unread = [int(best.indices[torch.multinomial(shares, 1, generator=generator)])]
+            unread = [sampler(logits)]
             if unread[0] == tokenizer.eod_id:
                 break
             tokens += unread

@@ -14,16 +14,19 @@ from workbench.checkpoints import Source, open_checkpoint
 from workbench.checkpoints.source import listed
 from workbench.errors import Conflict, InvalidValue, OutOfRange, check_bool, check_float, check_int
 from workbench.models import ModelConfig
+from workbench.retro import RetroInspector
 from workbench.store.build import refuse_changed
 from workbench.train.batches import Arrays, train_batch
 from workbench.train.config import TrainConfig, fixed_settings
 from workbench.train.folder import KIND, VERSION, RunFolder
+from workbench.train.ict import InverseCloze
 from workbench.train.language import CausalLM, MaskedLM
 from workbench.train.layout import Layout, batch_problem, check_layout
 from workbench.train.loop import Assignment, train
 from workbench.train.memory import checkpoint_bytes, memory_plan
 from workbench.train.model import adjusted, completed, model_problem, source_tokenizer
 from workbench.train.objective import Objective, Task
+from workbench.train.retro import RetroLM
 from workbench.train.run import Run
 from workbench.train.state import Origin
 
@@ -34,10 +37,9 @@ _NODE_WAIT_SECONDS = 900
 
 
 def _default_objective(task: Task) -> Objective:
-    objectives = {"gpt": CausalLM, "bert": MaskedLM}
-    if task.model.kind not in objectives:
-        raise InvalidValue(f"kind={task.model.kind!r} has no objective of its own; pass one as objective=.")
-    return objectives[task.model.kind](task)
+    if isinstance(task.data, RetroInspector):
+        return RetroLM(task)
+    return {"gpt": CausalLM, "bert": MaskedLM, "biencoder": InverseCloze, "retro": RetroLM}[task.model.kind](task)
 
 
 def _checked(name: str, value: Any, kind: type, default: Callable[[], Any]) -> Any:
@@ -51,7 +53,7 @@ class Trainer:
 
     Args:
         model: A ``ModelConfig``, or a hub name or checkpoint of any format whose weights the run starts from.
-        data: A ``Corpus`` or ``Blend``.
+        data: A ``Corpus`` or ``Blend``; a ``RetroInspector`` for a Retro, and for the GPT that is its baseline.
         valid: The validation data. Without it, ``valid_fraction`` of ``data`` is held out; 0 holds out nothing.
         resume: A checkpoint of another run to carry on from, with its step and its optimiser.
         model_settings: Changes to the model, such as ``{"dropout": 0.0}`` or ``{"max_positions": 4096}``.
@@ -92,6 +94,10 @@ class Trainer:
             architecture, _checked("model_settings", model_settings, Mapping, dict), source is not None
         )
         resumed = None if resume is None else open_checkpoint(resume)
+        if config.freeze_base and (architecture.kind != "retro" or not (resumed or source)):
+            raise InvalidValue(
+                "freeze_base=True needs a Retro whose base is already trained; give wb.retrofit(gpt) as the model."
+            )
         tokenizer = source_tokenizer(resumed or source)
         task = Task(architecture, data, valid, check_float("valid_fraction", valid_fraction, 0, 1), config, tokenizer)
         self.objective = (objective or _default_objective)(task)

@@ -1,0 +1,205 @@
+import difflib
+import math
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+import workbench as wb
+from tests.retro.models import sample_losses, tiny_model
+from tests.support import corpus_of_ids
+from workbench.retro.lm.evaluation import Evaluation
+from workbench.retro.lm.live import in_share, search_chunks
+
+SIZE = 32
+
+
+@pytest.fixture(scope="module")
+def models(sample_retro):
+    return tiny_model(sample_retro), tiny_model(sample_retro, "gpt", seed=1)
+
+
+@pytest.fixture(scope="module")
+def bm25(sample_corpus, tmp_path_factory):
+    return wb.build_retro(sample_corpus, tmp_path_factory.mktemp("bm25"), 32, 128, 0.1, index="bm25", num_neighbors=2)
+
+
+@pytest.fixture(scope="module")
+def evaluation(sample_retro, models, bm25):
+    return sample_retro.evaluate(
+        models[0],
+        baseline=models[1],
+        neighbor_counts=(4, 1, 2),
+        retrievers={"tfidf": sample_retro, "$bm25_$": bm25},
+        database_shares=(0.1, 1),
+        limit=None,
+    )
+
+
+def longest(sample, chunk, retriever, count):
+    part = slice(chunk * SIZE, (chunk + 1) * SIZE)
+    own = sample["text"][part][sample["text_mask"][part]].tolist()
+    pairs = zip(sample["neighbor_tokens"][retriever, :count], sample["neighbor_mask"][retriever, :count], strict=True)
+    return max(difflib.SequenceMatcher(None, own, t[m].tolist(), False).find_longest_match().size for t, m in pairs)
+
+
+@pytest.fixture(scope="module")
+def tokens(sample_retro, models, bm25):
+    """A row for every real token outside its sample's first chunk, scored one sample at a time."""
+    rows = []
+    for number, sample in enumerate(sample_retro.get_pt_dataset("valid")):
+        losses = {name: sample_losses(models[0], sample, count) for name, count in (("on", 2), ("off", 0), ("four", 4))}
+        losses["baseline"] = sample_losses(models[1], sample)
+        losses["bm25"] = sample_losses(models[0], bm25.get_pt_sample("valid", number), 2)
+        for chunk in range(1, 4):
+            real = np.flatnonzero(sample["text_mask"][chunk * SIZE : (chunk + 1) * SIZE])
+            facts = {"sample_id": number, "chunk": chunk, "next_overlap": longest(sample, chunk, chunk - 1, 2)}
+            facts["ratio"] = longest(sample, chunk, chunk, 10) / max(len(real), 1)
+            for position in real:
+                at = chunk * SIZE + position
+                token = sample["text"][at]
+                size = 1 if token == sample_retro.tokenizer.eod_id else len(sample_retro.gpt_to_text([token]).encode())
+                scores = {name: float(values[at - 1]) for name, values in losses.items()}
+                rows.append(facts | scores | {"position": position, "bytes": size})
+    return pd.DataFrame(rows)
+
+
+def test_every_condition_scores_the_same_real_tokens(evaluation, tokens):
+    summary, names = evaluation.summary(), ["on", "off", "baseline"]
+    assert summary.index.tolist() == ["on", "off", "random", "baseline"]
+    assert evaluation.chunks.tokens.sum() == len(tokens) < SIZE * len(evaluation.chunks)
+    assert_allclose(summary.loss[names], tokens[names].mean(), atol=1e-5)
+    assert_allclose(summary.perplexity[names], np.exp(tokens[names].mean()), rtol=1e-5)
+    assert_allclose(summary.bits_per_byte[names], tokens[names].sum() / tokens.bytes.sum() / math.log(2), atol=1e-5)
+    assert_allclose(summary.gain[names], tokens.baseline.mean() - tokens[names].mean(), atol=1e-5)
+    assert evaluation.summary(against="off").gain["on"] == pytest.approx((tokens.off - tokens.on).mean(), abs=1e-5)
+    assert_allclose(evaluation.chunks.loss_on, tokens.groupby(["sample_id", "chunk"]).on.mean(), atol=1e-5)
+    assert (evaluation.chunks.loss_random != evaluation.chunks.loss_on).all()
+
+
+def test_splits_match_a_plain_grouping(evaluation, tokens):
+    def on(table):
+        return table.xs("on", level="condition").loss
+
+    groups = pd.cut(tokens.next_overlap, [-1, 7, 15, 32], labels=["0-7", "8-15", "16-32"])
+    assert on(evaluation.by_next_overlap()).to_dict() == pytest.approx(tokens.groupby(groups).on.mean().to_dict())
+    assert_allclose(on(evaluation.by_position()), tokens.groupby("position").on.mean(), atol=1e-5)
+    by_overlap = on(evaluation.by_overlap())
+    assert by_overlap.index[[0, -1]].tolist() == [1 / 8, 1]
+    assert_allclose(by_overlap, [tokens.on[tokens.ratio <= alpha].mean() for alpha in by_overlap.index], atol=1e-5)
+    unseen = min(set(range(1, 32)) - set(tokens.next_overlap))
+    empty = evaluation.by_next_overlap([unseen, unseen + 1]).loc[f"{unseen}-{unseen}"]
+    assert (empty.chunks == 0).all() and empty.loss.isna().all()
+
+
+def test_neighbour_counts_retrievers_and_database_sizes_share_those_tokens(evaluation, tokens, sample_retro):
+    assert evaluation.by_neighbors().index.tolist() == [1, 2, 4]
+    assert_allclose(evaluation.by_neighbors().loss[[2, 4]], tokens[["on", "four"]].mean(), atol=1e-5)
+    assert_allclose(evaluation.by_retriever().loss, tokens[["on", "bm25"]].mean(), atol=1e-5)
+    sizes = evaluation.by_database_size()
+    assert sizes.database_chunks[1] == sample_retro.get_db_num_chunks()
+    assert sizes.loss[1] == pytest.approx(tokens.on.mean(), abs=1e-4) and sizes.loss[0.1] != sizes.loss[1]
+
+
+def test_a_share_of_the_database_is_whole_documents_searched_to_the_end(sample_retro):
+    backend, everything = sample_retro._backend, np.arange(sample_retro.get_db_num_chunks())
+    small, large = (in_share(backend, everything, share, 0) for share in (0.03, 0.5))
+    assert small.any() and large[small].all() and 0.4 < large.mean() < 0.6
+    assert pd.Series(large).groupby(backend.chunks(everything).document).nunique().max() == 1
+    sample = backend.sample("valid", 0)
+    for tokens, found in zip(
+        sample.tokens[:3], search_chunks(backend, sample.tokens, sample.mask, 5, 0.03), strict=False
+    ):
+        ranked = sample_retro.search(sample_retro.gpt_to_text(tokens), len(everything)).chunk
+        assert found.tolist() == ranked[small[ranked]].head(5).tolist()
+
+
+def test_intervals_resample_documents_not_chunks():
+    """Forty documents of fifty equal chunks are forty observations, and a paired gain has none of their spread."""
+    levels = np.random.default_rng(0).normal(3, 1, 40)
+    off = np.repeat(levels, 50)[:, None] * np.ones(4)
+    chunks = pd.DataFrame({"dataset": np.arange(2000) // 1000, "document": np.arange(2000) // 50 % 20, "bytes": 8})
+    losses = {("condition", "on"): off - 0.5, ("condition", "off"): off}
+    summary = Evaluation(chunks, np.ones((2000, 4), bool), losses, "valid", 1, 0).summary()
+    assert (summary.loss_high - summary.loss_low)["on"] == pytest.approx(2 * 1.96 * levels.std() / 40**0.5, rel=0.1)
+    assert_allclose(summary.loc["on", ["gain_low", "gain_high"]], 0.5)
+
+
+def test_samples_are_ranked_by_gain(evaluation, tokens):
+    saved = tokens.assign(gain=tokens.off - tokens.on)
+    expected = saved.groupby("sample_id").gain.mean().sort_values()
+    for hurt, order in ((True, expected), (False, expected[::-1])):
+        table = evaluation.ranked(hurt)
+        assert table.sample_id.tolist() == order.index.tolist()
+        assert_allclose(table.gain, order, atol=1e-5)
+        chunks = saved[saved.sample_id == table.sample_id[0]].groupby("chunk").gain.sum()
+        assert table.chunk_id[0] + 1 == (chunks.idxmin() if hurt else chunks.idxmax())
+
+
+@pytest.mark.parametrize("by", ["next_overlap", "overlap", "position", "neighbors", "retriever", "database_size"])
+def test_plots_draw_their_table(evaluation, by):
+    import matplotlib.pyplot as plt
+
+    ax, table = evaluation.plot(by), getattr(evaluation, f"by_{by}")()
+    ax.figure.canvas.draw()  # "$bm25_$" is no valid mathtext.
+    drawn = {line.get_label(): line.get_ydata() for line in ax.lines}
+    assert_allclose(drawn["retrieval on"], (table.xs("on", level=1) if table.index.nlevels == 2 else table).loss)
+    assert "baseline" in drawn and "nats" in ax.get_ylabel()
+    plt.close(ax.figure)
+
+
+def test_a_causal_model_is_evaluated_on_what_explain_shows(sample_retro, models):
+    chunks = sample_retro.evaluate(models[1], limit=6).chunks
+    assert chunks.sample_id.nunique() == 2
+    for number, rows in chunks.groupby("sample_id"):
+        table = sample_retro.explain(models[1], number).query("scored and 0 < chunk_id < 4")
+        columns = ["loss_on", "loss_off"]
+        assert_allclose(rows[columns], table.groupby("chunk_id")[columns].mean(), atol=1e-5)
+
+
+def test_new_text_is_evaluated_and_a_copied_document_can_be_left_out(sample_corpus, sample_retro, models, tmp_path):
+    copied = sample_corpus.text(int(sample_retro.get_db_dataset()[0]["doc_id"]))
+    texts = pd.DataFrame({"text": [copied, " ".join(reversed(copied.split()))]})
+    new = sample_retro.neighbors_for(
+        wb.Corpus.build(texts, tmp_path / "text", sample_retro.tokenizer), tmp_path / "new"
+    )
+    evaluation = new.evaluate(models[0])
+    whole = evaluation.chunks.query("tokens == 32")
+    assert (whole.overlap_ratio[whole.document == 0] == 1).all() and whole.overlap_ratio[
+        whole.document == 1
+    ].max() < 0.5
+    clean = evaluation.chunks.query("overlap_ratio <= 0.5")
+    expected = np.average(clean.loss_on, weights=clean.tokens)
+    assert evaluation.by_overlap([0.5]).loss[0.5, "on"] == pytest.approx(expected)
+    with pytest.raises(wb.WorkbenchError, match="hold different valid samples"):
+        sample_retro.evaluate(models[0], retrievers={"new": new})
+
+
+def test_missing_neighbours_leave_the_loss_as_with_retrieval_off(tmp_path):
+    corpus = corpus_of_ids(tmp_path / "one", [range(1, 40)], size=50)
+    valid = corpus_of_ids(tmp_path / "other", [range(5, 30)], size=50)
+    retro = wb.build_retro(corpus, tmp_path / "retro", 4, 16, valid=valid, index="bm25", num_neighbors=2)
+    summary = retro.evaluate(tiny_model(retro), "train").summary()
+    assert summary.loss["on"] == summary.loss["off"] != summary.loss["random"]
+    assert summary.loss_low.isna().all(), "one document gives no interval"
+    table = retro.leave_one_out(tiny_model(retro), 0, 0, "train")
+    assert table.state.tolist() == ["missing"] * 2 and table.gain.isna().all()
+
+
+def test_bad_requests_are_refused(sample_retro, models, evaluation):
+    for arguments, message in (
+        ({"neighbor_counts": [1, 9]}, "neighbor_counts=9 is more than the 6"),
+        ({"database_shares": [2]}, "database_shares=2"),
+        ({"database_shares": [0.5], "data_key": "train"}, "find themselves"),
+        ({"retrievers": [sample_retro]}, "give a dict"),
+        ({"limit": 0}, "limit=0"),
+    ):
+        with pytest.raises(wb.WorkbenchError, match=message):
+            sample_retro.evaluate(models[0], **arguments)
+    with pytest.raises(wb.WorkbenchError, match="no chunk follows a retrieval"):
+        wb.RetroInspector(sample_retro.path, 32).evaluate(models[0])
+    with pytest.raises(wb.WorkbenchError, match="pass neighbor_counts="):
+        sample_retro.evaluate(models[0], limit=3).by_neighbors()
+    with pytest.raises(wb.WorkbenchError, match="against='other'"):
+        evaluation.summary("other")

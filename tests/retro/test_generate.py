@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+import torch
+
+import workbench as wb
+from tests.retro.models import tiny_model, transformers_model
+from workbench.retro.lm.generation import Generation
+from workbench.retro.lm.sampling import Sampler
+from workbench.retro.retrieved import retrieve
+
+SIZE = 32
+
+
+@torch.no_grad()
+def uncached(retro, model, prompt, steps, count):
+    """Search afresh and run the whole text again for every token."""
+    tokens, sampler = retro.tokenizer.encode(prompt), Sampler(1.0, 40, 0)
+    for _ in range(steps):
+        chunks = [tokens[start : start + SIZE] for start in range(0, len(tokens) - SIZE + 1, SIZE)]
+        ids = [retro.search(retro.gpt_to_text(chunk), count).chunk.tolist() for chunk in chunks]
+        found, given, context = retrieve(retro._backend, np.array(ids, np.int64).reshape(-1, count)), {}, []
+        if chunks and getattr(model.config, "kind", None) == "retro":
+            given = {
+                "neighbor_tokens": torch.tensor(found.tokens[None]),
+                "neighbor_mask": torch.tensor(found.mask[None]),
+            }
+        elif chunks:
+            for neighbor in found.tokens[-1, ::-1]:
+                context += neighbor[neighbor != retro.tokenizer.eod_id].tolist() + retro.tokenizer.encode("\n\n")
+        tokens.append(sampler(model(torch.tensor([context + tokens]), **given).logits[0, -1]))
+    return tokens, ids
+
+
+@pytest.mark.parametrize("kind", ["paper", "copy_ready", "gpt", "llama"])
+@pytest.mark.parametrize("words", [3, 45])
+def test_cached_generation_equals_uncached(sample_corpus, sample_retro, kind, words):
+    """A prompt of three words is shorter than a chunk, so retrieval starts at the first boundary."""
+    if kind == "llama":
+        model = transformers_model(sample_retro, kind)
+    else:
+        model = tiny_model(sample_retro, kind) if kind == "gpt" else tiny_model(sample_retro, cross_attention=kind)
+    prompt = " ".join(sample_corpus.text(0).split()[:words])
+    result = sample_retro.generate(model, prompt, 66, num_neighbors=2)
+    tokens, ids = uncached(sample_retro, model, prompt, 66, 2)
+    assert result.tokens.tolist() == tokens and result.neighbors.tolist() == ids and len(ids) >= 2
+    assert result.text == prompt + "".join(result.spans.text)
+
+
+def test_spans_name_the_neighbour_that_was_being_read(sample_retro):
+    found = retrieve(sample_retro._backend, np.array([[0, 11], [22, -1]]))
+    first, second, unread = found.tokens[0, 0].tolist(), found.tokens[0, 1].tolist(), found.tokens[1, 0].tolist()
+    hostile = sample_retro.tokenizer.encode("<b>$x$")
+    tokens = (hostile + [1] * SIZE)[:SIZE] + first[3:13] + [1, 1] + second[20:23] + [1] + second[4:20] + unread[5:14]
+    result = Generation(sample_retro._backend, tokens, 30, found, 4)
+    rows = result.spans[["start", "end", "chunk", "offset"]].fillna(-1).values.tolist()
+    assert rows == [[30, 32, -1, -1], [32, 42, 0, 3], [42, 48, -1, -1], [48, 64, 11, 4], [64, 73, 22, 5]]
+    assert repr(result) == "Generation(generated=43, copied=35)"
+    page = result._repr_html_()
+    assert page.count('class="wb-card"') == 3 and result.spans.title[1] in page and "&lt;b&gt;$x$" in page
+
+
+def test_empty_prompts_end_tokens_and_bad_input(sample_retro):
+    model = tiny_model(sample_retro)
+    result = sample_retro.generate(model, "", 40)
+    assert len(result.tokens) == 40 and result.neighbors.shape == (1, 2)
+    assert result.text != sample_retro.generate(model, "", 40, seed=1).text
+    learned = tiny_model(sample_retro)
+    learned.head.output.register_forward_hook(lambda _, __, logits: logits.index_fill(-1, torch.tensor(0), 1e4))
+    ended = sample_retro.generate(learned, "The end.")
+    assert sample_retro.tokenizer.eod_id == 0 and ended.text == "The end." and ended.spans.empty
+    assert "No span" in ended._repr_html_()
+    for arguments, message in (({"prompt": 3}, "not text"), ({"prompt": "a", "temperature": -1}, "temperature=-1")):
+        with pytest.raises(wb.WorkbenchError, match=message):
+            sample_retro.generate(model, **arguments)
+    short = wb.models.build_model(model.config.replace(positions="learned", max_positions=64))
+    with pytest.raises(wb.WorkbenchError, match=r"100 tokens.* 64 positions"):
+        sample_retro.generate(short, "a", 100)

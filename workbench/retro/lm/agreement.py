@@ -1,0 +1,72 @@
+"""Refusing a model that does not suit a Retro folder."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from workbench.corpus import Tokenizer
+from workbench.errors import InvalidValue, WorkbenchError, check_int
+from workbench.models import ModelConfig
+from workbench.retro.backend import Backend
+
+_MOST_PADDING_ROWS = 1024
+
+
+def neighbor_length(backend: Backend) -> int:
+    """The tokens of a neighbour with its continuation."""
+    return backend.with_continuation(np.zeros(1, np.int64)).shape[-1] * backend.chunk_length
+
+
+def known_tokenizer(source: str | Path | None) -> Tokenizer | None:
+    """None for one that is not there or cannot be read, which is no obstacle to a model that is given ids."""
+    if source:
+        with suppress(WorkbenchError):
+            return Tokenizer.load(source)
+    return None
+
+
+def same_ids(trained_with: Tokenizer, given: Tokenizer) -> bool:
+    """Whether each of a model's tokens has the same id in the data, which may have more."""
+    return bool(trained_with.backend.get_vocab().items() <= given.backend.get_vocab().items())
+
+
+def check_tokenizer(backend: Backend, name: str, trained_with: Tokenizer | None, rows: int | None = None) -> None:
+    """Where the model's tokenizer is not known, only the ``rows`` of its word table can give a mismatch away."""
+    ours = backend.tokenizer
+    spare_rows = 0 if rows is None else rows - ours.vocab_size
+    if trained_with is None:
+        agree, theirs = spare_rows < _MOST_PADDING_ROWS, f"a vocabulary of {rows:,}"
+    else:
+        agree, theirs = same_ids(trained_with, ours), repr(trained_with)
+    if not agree or spare_rows < 0:
+        raise InvalidValue(
+            f"{name} was trained with {theirs}, and {backend.path} holds the ids of another tokenizer, {ours}; build "
+            "the corpus and its neighbours with the model's tokenizer."
+        )
+
+
+def check_chunks(backend: Backend, name: str, config: ModelConfig) -> None:
+    if config.kind != "retro":
+        return
+    if config.chunk_length not in (None, backend.chunk_length):
+        raise InvalidValue(
+            f"{name} has chunk_length={config.chunk_length}, and {backend.path} has chunk_length="
+            f"{backend.chunk_length}; build the neighbours with the model's."
+        )
+    if (stored := neighbor_length(backend) // backend.chunk_length) != config.neighbor_chunks:
+        raise InvalidValue(
+            f"{name} reads neighbours of {config.neighbor_chunks} chunks, and {backend.path} gives {stored}; use a "
+            f"model with neighbor_chunks={stored}."
+        )
+
+
+def check_neighbor_count(backend: Backend, count: object, name: str = "num_neighbors") -> int:
+    if (wanted := check_int(name, count)) > backend.num_neighbors:
+        raise InvalidValue(
+            f"{name}={wanted} is more than the {backend.num_neighbors} that {backend.path} stores for a chunk; ask "
+            "for fewer, or build it with more."
+        )
+    return wanted

@@ -1,0 +1,170 @@
+"""The losses of one set of chunks under several conditions, and the tables that split them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from workbench.errors import InvalidValue, check_bool, check_choice, check_float, check_int
+
+Condition = tuple[str, Any]
+"""A family and a member of it, such as ("condition", "off") or ("neighbors", 4)."""
+
+_RESAMPLES = 1000
+_ALPHAS = (0.125, 0.25, 0.5, 0.75, 1.0)
+_OPTIONS = {"neighbors": "neighbor_counts", "retriever": "retrievers", "database_share": "database_shares"}
+
+
+def _resampled(documents: np.ndarray, values: np.ndarray, seed: int) -> np.ndarray:
+    """The column sums of ``values`` (chunk, column) over documents drawn with replacement, (resample, column)."""
+    distinct, owner = np.unique(documents, return_inverse=True)
+    if (count := len(distinct)) < 2:
+        return np.full((1, values.shape[1]), np.nan)
+    sums, dice = np.zeros((count, values.shape[1])), np.random.default_rng(seed)
+    np.add.at(sums, owner, values)
+    return np.stack([np.bincount(dice.integers(count, size=count), minlength=count) @ sums for _ in range(_RESAMPLES)])
+
+
+class Evaluation:
+    """What ``retro.evaluate`` measured, on the chunks that follow a retrieval.
+
+    Each table has ``loss`` in nats per token, ``perplexity``, ``bits_per_byte`` and ``gain``, and for each a 95%
+    interval (``_low``, ``_high``) from a bootstrap over documents. ``gain`` is how far the loss lies below that of the
+    condition ``against``: by default the baseline if there is one, and otherwise "off".
+    """
+
+    def __init__(
+        self,
+        chunks: pd.DataFrame,
+        mask: np.ndarray,
+        losses: Mapping[Condition, np.ndarray],
+        data_key: str,
+        database_chunks: int,
+        seed: int,
+    ) -> None:
+        self._chunks, self._mask, self._losses = chunks, mask, losses  # Masks and losses are (chunk, token).
+        self._data_key, self._database_chunks, self._seed = data_key, database_chunks, seed
+        self._documents = chunks.groupby(["dataset", "document"]).ngroup().to_numpy()
+
+    def __repr__(self) -> str:
+        return f"Evaluation(chunks={len(self._chunks):_}, conditions={self._members('condition')})"
+
+    def _members(self, family: str) -> list[Any]:
+        if not (members := [member for kind, member in self._losses if kind == family]):
+            raise InvalidValue(f"This evaluation varied no {family!r}; pass {_OPTIONS[family]}= to evaluate.")
+        return members
+
+    def _reference(self, against: str | None) -> Condition:
+        known = self._members("condition")
+        default = "baseline" if "baseline" in known else "off"
+        return "condition", check_choice("against", default if against is None else against, known)
+
+    @property
+    def chunks(self) -> pd.DataFrame:
+        """A row for each scored chunk, with its mean loss under each condition.
+
+        ``chunk_id`` names the chunk before it, whose neighbours were read, as ``neighbors`` and the browser do.
+        """
+        losses = {
+            f"loss_{name}": self._losses["condition", name].sum(1, np.float64) / self._chunks["tokens"]
+            for name in self._members("condition")
+        }
+        return self._chunks.assign(**losses)
+
+    def _table(self, family: str, against: str | None, scored: np.ndarray | None = None) -> pd.DataFrame:
+        """A row for each member of the family, over the tokens that ``scored`` (chunk, token) picks."""
+        members, scored = self._members(family), self._mask & (True if scored is None else scored)
+        kept, tokens = scored.any(1), scored.sum(1)
+        conditions = [self._reference(against), *((family, member) for member in members)]
+        nats = [self._losses[condition].sum(1, np.float64, where=scored) for condition in conditions]
+        sizes = self._chunks["bytes"].to_numpy() * tokens / self._mask.sum(1)
+        values = np.stack([tokens, sizes, *nats], axis=1)[kept]
+        totals = np.vstack([values.sum(0), _resampled(self._documents[kept], values, self._seed)])
+        columns: dict[str, Any] = {"chunks": int(kept.sum())}
+        with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
+            loss = totals[:, 3:] / totals[:, :1]
+            metrics = {
+                "loss": loss,
+                "gain": totals[:, 2:3] / totals[:, :1] - loss,
+                "perplexity": np.exp(loss),
+                "bits_per_byte": totals[:, 3:] / totals[:, 1:2] / math.log(2),
+            }
+            for name, metric in metrics.items():
+                low, high = np.percentile(metric[1:], (2.5, 97.5), axis=0)
+                columns |= {name: metric[0], f"{name}_low": low, f"{name}_high": high}
+        return pd.DataFrame(columns, pd.Index(members, name=family))
+
+    def _split(self, name: str, groups: Mapping[Any, np.ndarray], against: str | None) -> pd.DataFrame:
+        tables = {label: self._table("condition", against, scored) for label, scored in groups.items()}
+        return pd.concat(tables, names=[name])
+
+    def summary(self, against: str | None = None) -> pd.DataFrame:
+        """A row for each condition: retrieval "on", "off", "random" neighbours, and the "baseline"."""
+        return self._table("condition", against)
+
+    def by_next_overlap(self, edges: Sequence[int] | None = None, against: str | None = None) -> pd.DataFrame:
+        """Split by the longest run that a chunk shares with the neighbours from which it was predicted.
+
+        Each of ``edges`` starts a group; by default they are 8 and half a chunk.
+        """
+        size, runs = self._mask.shape[1], self._chunks["next_overlap"].to_numpy()[:, None]
+        edges = (min(8, size // 2), size // 2) if edges is None else np.atleast_1d(edges).tolist()
+        starts = sorted({0, *(edge for edge in (check_int("edges", edge, 0) for edge in edges) if edge <= size)})
+        bounds = zip(starts, [*starts[1:], size + 1], strict=True)
+        groups = {f"{low}-{high - 1}": (low <= runs) & (runs < high) for low, high in bounds}
+        return self._split("next_overlap", groups, against)
+
+    def by_overlap(self, alphas: Sequence[float] = _ALPHAS, against: str | None = None) -> pd.DataFrame:
+        """Only the chunks whose overlap r(C) is at most each alpha. A gain that survives a small one is no copying.
+
+        r(C) is the longest run that a chunk shares with its own ten nearest neighbours, over its length.
+        """
+        ratios = self._chunks["overlap_ratio"].to_numpy()[:, None]
+        limits = sorted({check_float("alphas", alpha, 0, 1) for alpha in np.atleast_1d(alphas).tolist()})
+        return self._split("alpha", {alpha: ratios <= alpha for alpha in limits or [1.0]}, against)
+
+    def by_position(self, against: str | None = None) -> pd.DataFrame:
+        """Split by a token's position in its chunk. Bytes are counted by the chunk, so it has no bits per byte."""
+        positions = np.arange(self._mask.shape[1])
+        table = self._split("position", {int(position): positions == position for position in positions}, against)
+        return table.drop(columns=table.filter(like="bits_per_byte").columns)
+
+    def by_neighbors(self, against: str | None = None) -> pd.DataFrame:
+        """A row for each of the ``neighbor_counts``."""
+        return self._table("neighbors", against)
+
+    def by_retriever(self, against: str | None = None) -> pd.DataFrame:
+        """A row for each of the ``retrievers``."""
+        return self._table("retriever", against)
+
+    def by_database_size(self, against: str | None = None) -> pd.DataFrame:
+        """A row for each of the ``database_shares``, with the number of chunks that such a share has on average."""
+        table = self._table("database_share", against)
+        table.insert(0, "database_chunks", (table.index.to_numpy() * self._database_chunks).round().astype(int))
+        return table
+
+    def ranked(self, hurt: bool = False) -> pd.DataFrame:
+        """Samples from the most helped down, or from the most ``hurt``: ``gain`` is "off" less "on".
+
+        ``chunk_id`` is the chunk whose neighbours did the most. ``browser.show_chunks`` walks through this table.
+        """
+        sign = -1 if check_bool("hurt", hurt) else 1
+        saved = (self._losses["condition", "off"] - self._losses["condition", "on"]).sum(1, np.float64)
+        samples = self._chunks.assign(saved=sign * saved).groupby("sample_id")
+        table = self._chunks.loc[samples["saved"].idxmax(), ["sample_id", "chunk_id"]]
+        gain = sign * (samples["saved"].sum() / samples["tokens"].sum()).to_numpy()
+        table = table.assign(data_key=self._data_key, gain=gain)
+        return table.sort_values("gain", ascending=sign < 0, kind="stable", ignore_index=True)
+
+    def plot(self, by: str = "next_overlap", metric: str = "loss", ax: Any = None) -> Any:
+        """Draw a table with its intervals, and return the axes.
+
+        ``by`` is "next_overlap", "overlap", "position", "neighbors", "retriever" or "database_size".
+        """
+        from workbench.views.evaluation_plots import plot_evaluation
+
+        return plot_evaluation(self, by, metric, ax)

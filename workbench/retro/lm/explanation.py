@@ -1,0 +1,143 @@
+"""What its neighbours did to each token of one sample, and what other neighbours would have done."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from workbench.errors import InvalidValue, check_id
+from workbench.retro.backend import Backend, Sample
+from workbench.retro.lm.readers import Neighbors, Reader, Scores, rows_of_chunk
+from workbench.retro.overlap import longest_run
+from workbench.retro.retrieved import plain_text, retrieve
+
+Edits = Mapping[tuple[int, int], int | str | None]
+"""(chunk of the sample, neighbour from 0) -> None to drop it, a database id to swap in, or its new text."""
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A place for a neighbour. ``chunk`` is the database id of its text, before any edit, or -1."""
+
+    chunk: int
+    state: str  # "retrieved", "missing", "dropped", "swapped" or "edited"
+    cut: int = 0  # The tokens of an edit for which there was no room.
+
+
+def _written(backend: Backend, text: str, old: Neighbors) -> tuple[np.ndarray, np.ndarray, int]:
+    """An edit's tokens and mask. It still ends its document, if the text that it replaces did."""
+    tokens, room = backend.tokenizer.encode(text), len(old.tokens)
+    cut = max(len(tokens) - room, 0)
+    if tokens and old.tokens[old.mask][-1:].tolist() == [backend.end_token]:
+        tokens.append(backend.end_token)
+    return np.array((tokens + [backend.end_token] * room)[:room]), np.arange(room) < len(tokens), cut
+
+
+class Explanation:
+    def __init__(self, reader: Reader, sample: Sample, count: int, edits: Edits | None = None) -> None:
+        self.reader, self.sample, self._backend = reader, sample, reader.backend
+        length = self._backend.seq_length
+        self.text, self.scored = sample.tokens.reshape(-1)[: length + 1], sample.mask.reshape(-1)[1 : length + 1]
+        found = retrieve(self._backend, sample.neighbors[:, :count])
+        self.neighbors = Neighbors(found.tokens.copy(), found.mask.copy())
+        self.slots = [[Slot(i, "retrieved" if i >= 0 else "missing") for i in row] for row in found.ids.tolist()]
+        if not isinstance(edits, Mapping | None):
+            raise InvalidValue(f"edits={edits!r:.80} is not valid; give a dict such as {{(chunk_id, neighbor): None}}.")
+        for place, change in (edits or {}).items():
+            self._apply(place, change)
+
+    def _apply(self, place: tuple[int, int], change: int | str | None) -> None:
+        if not isinstance(place, tuple) or len(place) != 2:
+            raise InvalidValue(f"{place!r} names no neighbour; the keys of edits are (chunk_id, neighbor).")
+        chunk = check_id("chunk_id", place[0], len(self.slots))
+        number = check_id("neighbor", place[1], len(self.slots[chunk]))
+        slot, tokens, mask = self.slots[chunk][number], self.neighbors.tokens, self.neighbors.mask
+        if change is None:
+            mask[place], slot = False, replace(slot, state="dropped")
+        elif isinstance(change, str):
+            tokens[place], mask[place], cut = _written(self._backend, change, self.neighbors[place])
+            slot = replace(slot, state="edited", cut=cut)
+        else:
+            other = retrieve(self._backend, np.array([check_id("database chunk", change, self._backend.num_chunks)]))
+            tokens[place], mask[place], slot = other.tokens[0], other.mask[0], Slot(int(change), "swapped")
+        self.slots[chunk][number] = slot
+
+    def _score(self, neighbors: Neighbors, attention: bool) -> Scores:
+        return self.reader.score(self.text[None], neighbors[None], np.ones_like(self.scored)[None], attention)
+
+    @cached_property
+    def _on(self) -> Scores:
+        return self._score(self.neighbors, True)
+
+    @property
+    def loss_on(self) -> np.ndarray:
+        return self._on.losses[0]
+
+    @cached_property
+    def loss_off(self) -> np.ndarray:
+        return self._score(self.neighbors.hidden(), False).losses[0]
+
+    @property
+    def attention(self) -> np.ndarray:
+        """(row, neighbour, token), over the neighbours of the chunk before the row's token."""
+        assert self._on.attention is not None
+        return self._on.attention[0]
+
+    def served(self, chunk: int) -> np.ndarray:
+        """The scored rows that this chunk's neighbours serve."""
+        rows = np.arange(len(self.scored))[rows_of_chunk(chunk + 1, self._backend.chunk_length)]
+        return rows[self.scored[rows]]
+
+    def tokens(self) -> pd.DataFrame:
+        tokenizer, positions = self._backend.tokenizer, np.arange(1, len(self.text))
+        chunks = positions // self._backend.chunk_length
+        weights = self.attention.reshape(len(positions), -1)
+        number, place = np.divmod(weights.argmax(1), self.attention.shape[-1])
+        strongest = weights.max(1)
+        attended = [tokenizer.decode([token]) for token in self.neighbors.tokens[chunks - 1, number, place]]
+        on, off = self.loss_on.astype(np.float64), self.loss_off.astype(np.float64)
+        return pd.DataFrame(
+            {
+                "token": pd.Series(tokenizer.pieces(self.text)[1:], dtype=str),
+                "loss_on": on,
+                "loss_off": off,
+                "gain": off - on,
+                "scored": self.scored,
+                "token_id": self.text[1:],
+                "chunk_id": chunks,
+                "neighbor": pd.Series(number, dtype="Int64").where(strongest > 0),
+                "attended": pd.Series(attended, dtype=str).where(strongest > 0),
+                "attention": strongest.astype(np.float64),
+            }
+        )
+
+    def _worth(self, chunk: int) -> np.ndarray:
+        """How much the mean loss of the next chunk rises without each neighbour."""
+        rows, present = self.served(chunk), np.flatnonzero(self.neighbors.mask[chunk].any(-1))
+        worth = np.full(len(self.slots[chunk]), np.nan)
+        if len(rows) and len(present):
+            copies = np.zeros(len(present), np.int64)
+            variants, wanted = self.neighbors[None][copies], np.zeros((len(present), len(self.scored)), bool)
+            variants.mask[np.arange(len(present)), chunk, present], wanted[:, rows] = False, True
+            losses = self.reader.score(self.text[None][copies], variants, wanted).losses
+            worth[present] = losses[:, rows].mean(1) - self.loss_on[rows].mean()
+        return worth
+
+    def leave_one_out(self, chunk: int) -> pd.DataFrame:
+        backend, slots, given = self._backend, self.slots[chunk], self.neighbors[chunk]
+        found = backend.chunks(np.array([slot.chunk for slot in slots]))
+        places = zip(slots, found.dataset.tolist(), found.document.tolist(), strict=True)
+        following = self.sample.tokens[chunk + 1], self.sample.mask[chunk + 1]
+        columns = {
+            "chunk": [slot.chunk for slot in slots],
+            "title": [backend.title("train", *place) if slot.chunk >= 0 else "" for slot, *place in places],
+            "state": [slot.state for slot in slots],
+            "next_overlap": longest_run(*following, given.tokens, given.mask),
+            "gain": self._worth(chunk),
+            "text": [plain_text(backend, *pair) for pair in zip(given.tokens, given.mask, strict=True)],
+        }
+        return pd.DataFrame(columns).rename_axis("neighbor")

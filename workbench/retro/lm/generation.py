@@ -1,0 +1,93 @@
+"""Sampling text with live retrieval, and tracing its spans to the neighbours that they were copied from."""
+
+from __future__ import annotations
+
+import numpy as np
+import pandas as pd
+
+from workbench.errors import InvalidValue, check_int
+from workbench.retro.backend import Backend
+from workbench.retro.lm.live import search_chunks
+from workbench.retro.lm.networks import evaluating
+from workbench.retro.lm.readers import Neighbors, Reader
+from workbench.retro.lm.sampling import Sampler
+from workbench.retro.retrieved import Retrieved, retrieve
+
+
+def _longest_match(tokens: np.ndarray, others: np.ndarray) -> tuple[int, int, int]:
+    """The length, row and offset of the longest start of ``tokens`` that a row of ``others`` holds."""
+    padded = np.pad(others, ((0, 0), (0, len(tokens))), constant_values=-1)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, len(tokens), axis=1)
+    lengths = (windows == tokens).cumprod(-1).sum(-1)
+    row, offset = np.unravel_index(lengths.argmax(), lengths.shape)
+    return int(lengths[row, offset]), int(row), int(offset)
+
+
+class Generation:
+    """``text`` is the prompt and its continuation, and ``tokens`` their ids. ``neighbors`` holds the database ids,
+    (chunk, neighbour), that each whole chunk retrieved; -1 is missing.
+
+    ``spans`` cuts the continuation into runs. One that repeats at least ``min_run`` tokens of a neighbour that the
+    model was reading names that ``chunk``, its ``title``, and the ``offset`` within it.
+    """
+
+    def __init__(self, backend: Backend, tokens: list[int], prompt_length: int, found: Retrieved, min_run: int) -> None:
+        self._backend, self._found, self._prompt_length = backend, found, prompt_length
+        self.tokens, self.neighbors = np.array(tokens, np.int64), found.ids
+        self.text = backend.tokenizer.decode(tokens)
+        self.spans = self._trace(min_run)
+
+    def _trace(self, min_run: int) -> pd.DataFrame:
+        backend, found, size = self._backend, self._found, self._backend.chunk_length
+        others, pieces = np.where(found.mask, found.tokens, -1), backend.tokenizer.pieces(self.tokens)
+        spans: list[dict[str, object]] = []
+        start = self._prompt_length
+        while start < len(self.tokens):
+            chunk = start // size
+            rest = self.tokens[start : (chunk + 1) * size]
+            length, slot, offset = _longest_match(rest, others[chunk - 1]) if chunk else (0, 0, 0)
+            if length >= min_run:
+                place = chunk - 1, slot
+                title = backend.title("train", int(found.dataset[place]), int(found.document[place]))
+                spans.append({"start": start, "chunk": found.ids[place], "title": title, "offset": offset})
+            elif not spans or "chunk" in spans[-1]:
+                spans.append({"start": start})
+            start += length if length >= min_run else 1
+            spans[-1]["end"] = start
+        table = pd.DataFrame(spans, columns=["start", "end", "text", "chunk", "title", "offset"])
+        table["text"] = ["".join(pieces[start:end]) for start, end in zip(table["start"], table["end"], strict=True)]
+        return table.astype({"start": int, "end": int, "text": str, "chunk": "Int64", "title": str, "offset": "Int64"})
+
+    def __repr__(self) -> str:
+        copied = self.spans.dropna(subset="chunk")
+        count = len(self.tokens) - self._prompt_length
+        return f"Generation(generated={count}, copied={int((copied['end'] - copied['start']).sum())})"
+
+    def _repr_html_(self) -> str:
+        from workbench.views.generation import generation_html
+
+        return generation_html(self)
+
+
+def generate(reader: Reader, prompt: str, max_tokens: int, count: int, sampler: Sampler, min_run: int) -> Generation:
+    if not isinstance(prompt, str):
+        raise InvalidValue(f"prompt={prompt!r:.80} is not text; give a str.")
+    backend, size = reader.backend, reader.chunk_length
+    max_tokens, min_run = check_int("max_tokens", max_tokens), check_int("min_run", min_run)
+    # An empty prompt is a chunk of padding, which is what comes before a document in a sample.
+    given = backend.tokenizer.encode(prompt)
+    tokens = list(given) or [backend.end_token] * size
+    first, predict = len(tokens), reader.predictor(len(tokens) + max_tokens - 1)
+    found = retrieve(backend, np.zeros((0, count), np.int64))
+    with evaluating(reader.network.module):
+        for _ in range(max_tokens):
+            if len(new := np.array(tokens[len(found.ids) * size : len(tokens) // size * size]).reshape(-1, size)):
+                ids = search_chunks(backend, new, new != backend.end_token, count)
+                found = retrieve(backend, np.concatenate([found.ids, ids]))
+            token = sampler(predict(tokens, Neighbors(found.tokens, found.mask))[: backend.tokenizer.vocab_size])
+            if token == backend.end_token:
+                break
+            tokens.append(token)
+    if not given:
+        tokens, first, found = tokens[size:], 0, retrieve(backend, found.ids[1:])
+    return Generation(backend, tokens, first, found, min_run)

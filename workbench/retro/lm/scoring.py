@@ -1,0 +1,194 @@
+"""Scoring one fixed set of chunks under many conditions."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from workbench import launch
+from workbench.errors import InvalidValue, check_float, check_int
+from workbench.retrieval.blocks import sample_rows
+from workbench.retro.backend import Backend
+from workbench.retro.lm.agreement import check_neighbor_count, neighbor_length
+from workbench.retro.lm.evaluation import Condition, Evaluation
+from workbench.retro.lm.live import search_chunks
+from workbench.retro.lm.readers import CrossAttentionReader, Neighbors, Reader
+from workbench.retro.retrieved import retrieve
+
+_OVERLAP_NEIGHBORS = 10  # As in the paper's r(C).
+_CHUNKS_AT_ONCE, _PROMPTS_AT_ONCE = 256, 8
+
+
+@dataclass(frozen=True)
+class _Samples:
+    """Samples, stacked. The last chunk's neighbours serve no scored token."""
+
+    numbers: np.ndarray
+    dataset: np.ndarray
+    tokens: np.ndarray  # (sample, chunk + 1, token)
+    mask: np.ndarray
+    documents: np.ndarray
+    neighbors: np.ndarray
+
+    @classmethod
+    def read(cls, backend: Backend, split: str, numbers: np.ndarray) -> _Samples:
+        loaded = [backend.sample(split, int(number)) for number in numbers]
+        names = ("dataset", "tokens", "mask", "documents", "neighbors")
+        return cls(numbers, *(np.stack([getattr(sample, name) for sample in loaded]) for name in names))
+
+
+def _expanded(backend: Backend, ids: np.ndarray) -> Neighbors:
+    found = retrieve(backend, ids)
+    return Neighbors(found.tokens, found.mask)
+
+
+def _several(values: Any) -> list[Any]:
+    if values is None:
+        return []
+    return list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+
+
+class Experiment:
+    """The conditions are "on" and "off", and those that the methods add."""
+
+    def __init__(self, reader: Reader, split: str, count: int, seed: int) -> None:
+        self._reader, self._backend, self._split, self._count = reader, reader.backend, split, count
+        self._seed = check_int("seed", seed, 0)
+        if self._backend.seq_length < 2 * self._backend.chunk_length:
+            raise InvalidValue(
+                f"With seq_length={self._backend.seq_length} no chunk follows a retrieval; open the folder with at "
+                f"least {2 * self._backend.chunk_length}."
+            )
+        self._conditions: dict[Condition, tuple[Reader, Callable[[_Samples], Neighbors]]] = {
+            ("condition", "on"): (reader, partial(self._stored, count)),
+            ("condition", "off"): (reader, lambda samples: self._stored(count, samples).hidden()),
+        }
+        self._same: dict[Condition, Condition] = {}
+
+    def _stored(self, count: int, samples: _Samples) -> Neighbors:
+        return _expanded(self._backend, samples.neighbors[..., :count])
+
+    def add_random(self) -> None:
+        def draw(samples: _Samples) -> Neighbors:
+            shape = (samples.neighbors.shape[1], self._count)
+            dice = (np.random.default_rng([self._seed, number]) for number in samples.numbers)
+            return _expanded(self._backend, np.stack([d.integers(self._backend.num_chunks, size=shape) for d in dice]))
+
+        self._conditions["condition", "random"] = self._reader, draw
+
+    def add_baseline(self, baseline: Reader) -> None:
+        self._conditions["condition", "baseline"] = baseline, partial(self._stored, 0)
+
+    def add_neighbor_counts(self, counts: Any) -> None:
+        for count in sorted({check_neighbor_count(self._backend, n, "neighbor_counts") for n in _several(counts)}):
+            self._conditions["neighbors", count] = self._reader, partial(self._stored, count)
+        self._same["neighbors", self._count] = ("condition", "on")
+
+    def add_retrievers(self, retrievers: Mapping[str, Backend]) -> None:
+        ours = self._backend
+
+        def read(other: Backend, samples: _Samples) -> Neighbors:
+            theirs = _Samples.read(other, self._split, samples.numbers)
+            if not np.array_equal(theirs.tokens, samples.tokens):
+                raise refusal(other)
+            return _expanded(other, theirs.neighbors[..., : self._count])
+
+        def refusal(other: Backend) -> InvalidValue:
+            return InvalidValue(
+                f"{other.path} and {ours.path} hold different {self._split} samples, so their losses do not compare; "
+                "build both from one corpus, with the same chunk_length, seq_length, split and seed."
+            )
+
+        def shape(backend: Backend) -> tuple[Any, ...]:
+            count = backend.num_samples(self._split) if self._split in backend.splits else 0
+            return count, backend.seq_length, neighbor_length(backend), backend.tokenizer.fingerprint
+
+        for name, other in retrievers.items():
+            if shape(other) != shape(ours):
+                raise refusal(other)
+            check_neighbor_count(other, self._count)
+            self._conditions["retriever", name] = self._reader, partial(read, other)
+            if other is ours:
+                self._same["retriever", name] = ("condition", "on")
+
+    def add_database_shares(self, shares: Any) -> None:
+        def search(share: float, samples: _Samples) -> Neighbors:
+            ids, size = np.full_like(samples.neighbors[..., : self._count], -1), self._backend.chunk_length
+            tokens, mask = (array[:, :-2].reshape(-1, size) for array in (samples.tokens, samples.mask))
+            found = search_chunks(self._backend, tokens, mask, self._count, share, self._seed)
+            ids[:, :-1] = found.reshape(len(ids), -1, self._count)
+            return _expanded(self._backend, ids)
+
+        for share in sorted({check_float("database_shares", share, 1e-6, 1) for share in _several(shares)}):
+            if self._split == "train":
+                raise InvalidValue("database_shares would let training chunks find themselves; use data_key='valid'.")
+            self._conditions["database_share", share] = self._reader, partial(search, share)
+
+    def _describe(self, samples: _Samples) -> dict[str, np.ndarray]:
+        """Columns, (sample, scored chunk)."""
+        backend, tokens, mask = self._backend, samples.tokens[:, 1:-1], samples.mask[:, 1:-1]
+        own = retrieve(backend, samples.neighbors[:, 1:, :_OVERLAP_NEIGHBORS]).overlap(tokens, mask).max(-1)
+        read = retrieve(backend, samples.neighbors[:, :-1, : self._count]).overlap(tokens, mask).max(-1)
+        pieces = (backend.tokenizer.pieces(row.reshape(-1)) for row in samples.tokens)
+        sizes = np.array([[len(piece.encode()) for piece in row] for row in pieces]).reshape(samples.tokens.shape)
+        return {
+            "sample_id": samples.numbers[:, None],
+            "chunk_id": np.arange(tokens.shape[1]),
+            "dataset": samples.dataset[:, None],
+            "document": samples.documents[:, 1:-1],
+            "tokens": mask.sum(-1),
+            "bytes": (np.where(tokens == backend.end_token, 1, sizes[:, 1:-1]) * mask).sum(-1),
+            "overlap_ratio": own / np.maximum(mask.sum(-1), 1),
+            "next_overlap": read,
+        }
+
+    def _score(self, samples: _Samples) -> dict[Condition, np.ndarray]:
+        """Losses, (sample, scored chunk, token), with zeros on padding."""
+        size, length = self._backend.chunk_length, self._backend.seq_length
+        text = samples.tokens[:, :-1].reshape(-1, length)
+        wanted = samples.mask[:, :-1].reshape(-1, length)[:, 1:] & (np.arange(1, length) >= size)
+        losses: dict[Condition, np.ndarray] = {}
+        for condition, (reader, neighbors) in self._conditions.items():
+            if condition in self._same:
+                losses[condition] = losses[self._same[condition]]
+            else:
+                rows = np.where(wanted, reader.score(text, neighbors(samples), wanted).losses, 0)
+                losses[condition] = rows[:, size - 1 :].reshape(len(text), -1, size)
+        return losses
+
+    def run(self, limit: int | None) -> Evaluation:
+        backend = self._backend
+        total, per_sample = backend.num_distinct_samples(self._split), backend.seq_length // backend.chunk_length - 1
+        wanted = total if limit is None else -(-check_int("limit", limit) // per_sample)
+        numbers = sample_rows(total, wanted, self._seed)
+        batched = isinstance(self._reader, CrossAttentionReader)
+        step = max(1, (_CHUNKS_AT_ONCE if batched else _PROMPTS_AT_ONCE) // per_sample)
+        tables, masks, losses = [], [], defaultdict(list)
+        with launch.progress(len(numbers), "Evaluating", "sample") as bar:
+            for start in range(0, len(numbers), step):
+                samples = _Samples.read(backend, self._split, numbers[start : start + step])
+                kept = samples.mask[:, 1:-1].any(-1)
+                columns = self._describe(samples)
+                tables.append(pd.DataFrame({name: np.broadcast_to(c, kept.shape)[kept] for name, c in columns.items()}))
+                masks.append(samples.mask[:, 1:-1][kept])
+                for condition, values in self._score(samples).items():
+                    losses[condition].append(values[kept])
+                bar.update(len(samples.numbers))
+        if not sum(map(len, masks)):
+            raise InvalidValue(
+                f"No {self._split} chunk of {backend.path} follows a retrieval; give more text, or a higher limit."
+            )
+        return Evaluation(
+            pd.concat(tables, ignore_index=True),
+            np.concatenate(masks),
+            {condition: np.concatenate(parts) for condition, parts in losses.items()},
+            self._split,
+            backend.num_chunks,
+            self._seed,
+        )

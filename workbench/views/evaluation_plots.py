@@ -1,0 +1,93 @@
+"""An evaluation's tables as plots, with their 95% intervals."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from matplotlib.ticker import MaxNLocator, NullLocator
+
+from workbench.errors import InvalidValue, check_choice
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from workbench.retro.lm.evaluation import Evaluation
+
+_AXES = {
+    "next_overlap": "Longest run shared with the neighbours that were read (tokens)",
+    "overlap": "Chunks with overlap r(C) of at most α",
+    "position": "Position in the chunk",
+    "neighbors": "Neighbours read",
+    "retriever": "Retriever",
+    "database_size": "Database size (chunks)",
+}
+_METRICS = {"loss": "Loss (nats per token)", "bits_per_byte": "Bits per byte", "perplexity": "Perplexity"}
+_CONDITIONS = {
+    "on": ("retrieval on", "#19aa64"),
+    "off": ("retrieval off", "#808080"),
+    "random": ("random neighbours", "#e09410"),
+    "baseline": ("baseline", "#2d8ae0"),
+}
+
+
+def _series(ax: Any, x: Any, table: pd.DataFrame, metric: str, condition: str, *, joined: bool) -> None:
+    label, colour = _CONDITIONS[condition]
+    value, low, high = (table[metric + suffix].to_numpy() for suffix in ("", "_low", "_high"))
+    if joined:
+        ax.plot(x, value, color=colour, label=label, marker="o" if len(value) < 12 else None, markersize=4)
+        ax.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
+    else:
+        ax.plot(x, value, "o", color=colour, label=label)
+        ax.vlines(x, low, high, color=colour)
+
+
+def _by_condition(ax: Any, table: pd.DataFrame, by: str, metric: str) -> None:
+    groups, conditions = table.index.unique(0), table.index.unique(1)
+    for number, condition in enumerate(conditions):
+        rows = table.xs(condition, level=1)
+        beside = np.arange(len(groups)) + 0.13 * (number - (len(conditions) - 1) / 2)
+        _series(ax, beside if by == "next_overlap" else groups, rows, metric, condition, joined=by != "next_overlap")
+    if by == "next_overlap":
+        ax.set_xticks(range(len(groups)), [f"{group}\n{count:,} chunks" for group, count in rows["chunks"].items()])
+        ax.set_xlim(-0.5, len(groups) - 0.5)
+    elif by == "overlap":
+        ax.set_xticks(groups, [f"{alpha:g}\n{count:,}" for alpha, count in rows["chunks"].items()])
+    else:
+        ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+
+
+def _by_variant(ax: Any, table: pd.DataFrame, summary: pd.DataFrame, by: str, metric: str) -> None:
+    x = np.arange(len(table)) if by == "retriever" else table.get("database_chunks", table.index).to_numpy()
+    _series(ax, x, table, metric, "on", joined=by != "retriever")
+    for condition in summary.index.intersection(["off", "baseline"]):
+        label, colour = _CONDITIONS[condition]
+        ax.axhline(summary.loc[condition, metric], color=colour, linestyle="--", label=label)
+    if by == "retriever":
+        ax.set_xticks(x, table.index, parse_math=False)
+        ax.set_xlim(-0.5, len(table) - 0.5)
+        return
+    if by == "database_size":
+        ax.set_xscale("log")
+        ax.xaxis.set_minor_locator(NullLocator())
+    ax.set_xticks(x, [f"{value:,}" for value in x])
+
+
+def plot_evaluation(evaluation: Evaluation, by: str, metric: str, ax: Any) -> Any:
+    import matplotlib.pyplot as plt
+
+    table = getattr(evaluation, f"by_{check_choice('by', by, _AXES)}")()
+    if check_choice("metric", metric, [*_METRICS, "gain"]) not in table:
+        raise InvalidValue(f"metric={metric!r} is not known by {by}; use 'loss'.")
+    ax = ax or plt.subplots(figsize=(7.5, 3.6), layout="constrained")[1]
+    if table.index.nlevels == 2:
+        _by_condition(ax, table, by, metric)
+    else:
+        _by_variant(ax, table, evaluation.summary(), by, metric)
+    reference = _CONDITIONS[evaluation._reference(None)[1]][0]
+    ax.set_xlabel(_AXES[by] + (", and their number" if by == "overlap" else ""))
+    ax.set_ylabel(_METRICS.get(metric, f"Gain over {reference} (nats)"))
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.grid(axis="y", alpha=0.25)
+    ax.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1), ncols=4, borderaxespad=0.2, fontsize="small")
+    return ax

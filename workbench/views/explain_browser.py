@@ -1,0 +1,312 @@
+"""The neighbour browser with a model: what the neighbours did to each token, and what others would have done."""
+
+from __future__ import annotations
+
+import html
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import traitlets
+
+from workbench.errors import Damaged, InvalidValue, NotFound, check_id, check_int
+from workbench.retro.lm.readers import ContextReader
+from workbench.retro.lm.scoring import Experiment
+from workbench.retro.retrieved import plain_text
+from workbench.views import shading
+from workbench.views.markup import button, group, heading, note, number_box, tag, text
+from workbench.views.neighbor_browser import NeighborBrowser
+from workbench.views.page import state
+from workbench.views.passages import Comparison, source_heading
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from workbench.retro import RetroInspector
+    from workbench.retro.lm.evaluation import Evaluation
+    from workbench.retro.lm.explanation import Explanation
+
+_RANKED_CHUNKS, _RANKED_PROMPTS = 1000, 48
+_RESULTS = 4
+
+
+class ExplainBrowser(NeighborBrowser):
+    """The neighbours of chunk ``chunk_id`` are shown under the next chunk, which the model predicts from them.
+
+    ``drop``, ``swap``, ``edit`` and ``restore`` change a neighbour, counted from 0; ``edits`` collects the sample's
+    changes for ``retro.explain``. ``tokens`` and ``neighbors`` are the tables behind the page. The selection is read
+    and set as in the neighbour browser, and so is ``template`` for a model that is no Retro.
+    """
+
+    _css = _style = NeighborBrowser._style + shading.STYLE
+    template = state(traitlets.Any(None, allow_none=True))
+    _edits = state(traitlets.Dict())  # (data_key, sample_id) -> edits
+    _editing = state(traitlets.Any(None, allow_none=True))  # The place of the neighbour whose editor is open.
+
+    def __init__(
+        self,
+        retro: RetroInspector,
+        sample_id: int,
+        chunk_id: int,
+        data_key: str | None,
+        num_neighbors: int | None,
+        *,
+        model: Any,
+        template: str | None = None,
+        device: str = "auto",
+        **options: Any,
+    ) -> None:
+        if "beside" in options:
+            raise InvalidValue("beside cannot be shown with a model; compare losses with evaluate(retrievers=...).")
+        self._reader = retro._reader(model, template, device)
+        self._in_context = isinstance(self._reader, ContextReader)
+        self.template = getattr(self._reader, "template", None)
+        self._explained: tuple[Any, ...] = (None,)
+        self._ranking: tuple[Any, ...] = (None,)
+        count = self._reader.neighbor_count(num_neighbors)
+        super().__init__(retro, sample_id, chunk_id, data_key or "valid", count, **options)
+
+    @property
+    def edits(self) -> dict[tuple[int, int], int | str | None]:
+        """The changes to those of this sample's neighbours that the model reads."""
+        held = self._edits.get((self.data_key, self.sample_id), {})
+        return {place: change for place, change in held.items() if place[1] < self.num_neighbors}
+
+    @property
+    def tokens(self) -> pd.DataFrame:
+        """``retro.explain`` of this sample, with its edits."""
+        return self._explanation().tokens()
+
+    @property
+    def neighbors(self) -> pd.DataFrame:
+        """``retro.leave_one_out`` of this chunk, with its edits."""
+        return self._explanation().leave_one_out(self.chunk_id)
+
+    def drop(self, neighbor: int) -> None:
+        """Hide a neighbour from the model."""
+        self._change(neighbor, None)
+
+    def swap(self, neighbor: int, chunk: int) -> None:
+        """Put a database chunk, such as a result of ``retro.search``, in a neighbour's place."""
+        self._change(neighbor, check_int("chunk", chunk, 0))
+
+    def edit(self, neighbor: int, text: str) -> None:
+        """Replace the text of a neighbour and its continuation."""
+        if not isinstance(text, str):
+            raise InvalidValue(f"text={text!r:.80} is not text; give a str.")
+        self._change(neighbor, text)
+
+    def restore(self, neighbor: int | None = None) -> None:
+        """Undo the change to one neighbour, or all changes to this sample."""
+        kept = {place: change for place, change in self.edits.items() if place != (self.chunk_id, neighbor)}
+        self._keep({} if neighbor is None else kept)
+
+    def _change(self, neighbor: int, change: int | str | None) -> None:
+        self._keep(self.edits | {(self.chunk_id, check_id("neighbor", neighbor, self.num_neighbors)): change})
+
+    def _keep(self, edits: dict[tuple[int, int], Any]) -> None:
+        with self._one_change():
+            self._edits, self._editing = self._edits | {(self.data_key, self.sample_id): edits}, None
+
+    def _current_reader(self) -> Any:
+        if self.template != getattr(self._reader, "template", None):
+            if not self._in_context:
+                raise InvalidValue("template is for ordinary causal models, and this is a Retro; leave it None.")
+            self._reader = ContextReader(self._reader.network, self._backend, self.template)
+        return self._reader
+
+    def _explanation(self) -> Explanation:
+        edits, count = self.edits, self.num_neighbors
+        key = count, self.data_key, self.sample_id, self.template, edits
+        if self._explained[0] != key:
+            made = self._retro._explanation(self._current_reader(), self.sample_id, self.data_key, count, edits)
+            self._explained = key, made
+        return self._explained[1]
+
+    def _place(self, neighbor: int) -> tuple[str, int, int, int]:
+        return self.data_key, self.sample_id, self.chunk_id, neighbor
+
+    def _on_drop(self, value: str) -> None:
+        self.drop(int(value))
+
+    def _on_restore(self, value: str | None) -> None:
+        self.restore(None if value is None else int(value))
+
+    def _on_editor(self, value: str | None) -> None:
+        self._editing = None if value is None else self._place(int(value))
+
+    def _on_edit(self, value: list[str]) -> None:
+        self.edit(int(value[0]), value[1])
+
+    def _on_swap(self, value: str) -> None:
+        self.swap(*map(int, value.split()))
+        self.query = ""
+
+    def _on_others(self, _value: None) -> None:
+        sample = self._explanation().sample
+        self.query = " ".join(
+            plain_text(self._backend, sample.tokens[self.chunk_id], sample.mask[self.chunk_id]).split()
+        )
+
+    def _on_template(self, value: str) -> None:
+        self.template = value.replace("\\n", "\n")
+
+    def _on_rank(self, direction: str) -> None:
+        if self._ranking[0] != (key := (self.data_key, self.num_neighbors, self.template)):
+            experiment = Experiment(self._current_reader(), self.data_key, self.num_neighbors, 0)
+            self._ranking = key, experiment.run(_RANKED_PROMPTS if self._in_context else _RANKED_CHUNKS)
+        evaluation: Evaluation = self._ranking[1]
+        table = evaluation.ranked(hurt=direction == "hurt")
+        drawn = (
+            ""
+            if len(table) >= self._backend.num_distinct_samples(self.data_key) - 1
+            else f", of {len(table):,} random samples"
+        )
+        self.show_chunks(table, f"Most {direction} first{drawn}")
+
+    def _toolbar(self) -> str:
+        ranks = (button(f"Most {direction}", "rank", direction) for direction in ("helped", "hurt"))
+        return "".join(
+            [
+                self._navigation(),
+                group(*ranks, joined=True),
+                number_box("Neighbours", "count", self.num_neighbors),
+                self._search_box(),
+            ]
+        )
+
+    def _body(self) -> str:
+        if self._passages is not None:
+            return super()._body()
+        try:
+            explanation = self._explanation()
+        except (Damaged, NotFound) as error:  # The samples around it can still be read.
+            return self._banner() + tag("div", text(error), class_="wb-error")
+        table = explanation.leave_one_out(self.chunk_id)
+        cards = (self._neighbor_card(explanation, number, row) for number, row in enumerate(table.itertuples()))
+        return "".join(
+            [
+                self._banner(),
+                self._whole_sample(explanation),
+                tag(
+                    "div",
+                    tag("div", *(self._focus(explanation, side) for side in (0, 1)), class_="wb-pair"),
+                    class_="wb-card wb-asked",
+                ),
+                shading.legend(),
+                self._prompt(explanation) if self._in_context else "",
+                *cards,
+                self._candidates(explanation) if self.query.strip() else "",
+            ]
+        )
+
+    def _whole_sample(self, explanation: Explanation) -> str:
+        chunks = (
+            tag(
+                "span",
+                shading.shaded_chunk(explanation, chunk, pointable=chunk == self.chunk_id + 1),
+                class_="wb-here" if chunk == self.chunk_id + 1 else None,
+                data_action="chunk",
+                data_value=max(chunk - 1, 0),
+            )
+            for chunk in range(self._per_sample)
+            if explanation.sample.mask[chunk].any()
+        )
+        head = heading(
+            tag("b", f"{text(self.data_key.capitalize())} sample {self.sample_id}"),
+            shading.losses(explanation, np.flatnonzero(explanation.scored), "wb-sample-loss"),
+            tag(
+                "span",
+                button("Undo all changes", "restore") if self.edits else note("Click a chunk to see what it read."),
+                class_="wb-push wb-live-only",
+            ),
+        )
+        body = tag("div", tag("div", *chunks, class_="wb-text"), class_="wb-scroll wb-padded wb-sample")
+        return tag("div", head, body, class_="wb-card")
+
+    def _focus(self, explanation: Explanation, side: int) -> str:
+        sample, at = explanation.sample, self.chunk_id + side
+        label = f"chunk {at}: it retrieved the neighbours" if side == 0 else f"chunk {at}: predicted from them"
+        if at == self._per_sample:
+            label = "only the next token is predicted from them"
+        if not sample.mask[at].any():
+            return tag("div", tag("div", label, class_="wb-label"), note("Only padding."))
+        if side:
+            head = shading.losses(explanation, explanation.served(self.chunk_id), "wb-chunk-loss")
+            tokens = shading.shaded_chunk(explanation, at, pointable=True)
+        else:
+            head = source_heading(self._backend, self.data_key, sample.dataset, int(sample.documents[at]))
+            tokens = "".join(shading.chunk_pieces(explanation, at))
+        return tag("div", tag("div", label, class_="wb-label"), heading(head), tag("div", tokens, class_="wb-text"))
+
+    def _prompt(self, explanation: Explanation) -> str:
+        field = tag(
+            "input",
+            type="text",
+            data_action="template",
+            value=self.template.replace("\n", "\\n"),
+            aria_label="Template",
+        )
+        before = explanation.text[: (self.chunk_id + 1) * self._backend.chunk_length].tolist()
+        shown, _ = self._current_reader().prompt(before, explanation.neighbors)
+        whole = tag("div", text(self._backend.tokenizer.decode(shown)), class_="wb-prompt wb-padded wb-card")
+        return tag("div", heading(note("Each neighbour enters the context as"), field), class_="wb-template") + tag(
+            "details", tag("summary", note("The whole prompt before the predicted chunk")), whole
+        )
+
+    def _neighbor_card(self, explanation: Explanation, number: int, row: Any) -> str:
+        slot = explanation.slots[self.chunk_id][number]
+        changed, editing = slot.state not in ("retrieved", "missing"), self._editing == self._place(number)
+        present = explanation.neighbors.mask[self.chunk_id, number].any()
+        source = ""
+        if slot.chunk >= 0:
+            found = self._backend.chunks(np.array([slot.chunk]))
+            source = source_heading(self._backend, "train", int(found.dataset[0]), int(found.document[0]))
+        actions = [
+            button("Apply", "editor") if editing else button("Edit", "editor", number),
+            button("Swap", "others", title="Search for another neighbour"),
+            button("Drop", "drop", number) if present else "",
+            button("Restore", "restore", number) if changed else "",
+        ]
+        head = heading(
+            note(f"#{number + 1}"),
+            source,
+            tag("span", slot.state, class_="wb-pill wb-changed") if changed else "",
+            note(f"The last {slot.cut} token(s) did not fit.") if slot.cut else "",
+            tag(
+                "span",
+                "" if math.isnan(row.gain) else shading.pill(f"without it {row.gain:+.2f}", row.gain, "wb-worth"),
+                tag("span", f"next overlap {row.next_overlap}", class_="wb-pill") if present else "",
+                tag("span", *actions, class_="wb-group wb-live-only"),
+                class_="wb-push",
+            ),
+        )
+        if editing:
+            # HTML swallows one line break after the opening tag.
+            attributes = {"data_action": "edit", "data_key": number, "aria_label": f"Neighbour {number + 1}"}
+            body = tag("textarea", "\n" + html.escape(row.text), rows=5, **attributes)
+        elif present:
+            body = shading.attended_neighbor(explanation, self.chunk_id, number, self.min_run)
+        else:
+            body = note("Hidden from the model." if changed else "Missing: no more neighbours were found.")
+        marking = self._marking(explanation.sample, slot.chunk) if slot.chunk >= 0 else ""
+        return tag("div", head, tag("div", body, class_="wb-padded"), marking, class_="wb-card wb-read")
+
+    def _candidates(self, explanation: Explanation) -> str:
+        read = [slot.chunk for slot in explanation.slots[self.chunk_id]]
+        scores, ids = self._backend.search([self.query], min(_RESULTS + len(read), self._backend.num_chunks))
+        sample, pair = explanation.sample, slice(self.chunk_id, self.chunk_id + 2)
+        others = np.where(np.isin(ids[0], read), -1, ids[0])
+        comparison = Comparison(self._backend, sample.tokens[pair], sample.mask[pair], others, scores[0], self.min_run)
+        comparison.choose(_RESULTS, "score")
+        cards = []
+        for place, chunk in enumerate(others[comparison.shown].tolist()):
+            swaps = (button(f"Swap in for #{number + 1}", "swap", f"{number} {chunk}") for number in range(len(read)))
+            footer = tag("div", *swaps, class_="wb-swap wb-live-only")
+            cards.append(comparison.card(place, opened=chunk == self.opened, footer=footer))
+        close = button("Close", "search", class_="wb-push wb-live-only")
+        head = heading(tag("b", "Search results"), "" if cards else note("No other chunk matches."), close)
+        return tag("div", head, class_="wb-banner") + "".join(cards)
+
+    def __repr__(self) -> str:
+        return f"ExplainBrowser(data_key={self.data_key!r}, sample_id={self.sample_id}, chunk_id={self.chunk_id})"

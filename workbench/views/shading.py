@@ -1,0 +1,101 @@
+"""An explanation's tokens as markup: shaded by what retrieval did, and tied to the tokens that they attended to."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from workbench.retro.overlap import shared_tokens
+from workbench.views.markup import heading, note, tag, text
+from workbench.views.passages import token_texts
+
+if TYPE_CHECKING:
+    from workbench.retro.lm.explanation import Explanation
+
+STYLE = (Path(__file__).parent / "assets" / "explain.css").read_text(encoding="utf-8")
+_FULL_SHADE = 5.0  # nats
+_NEGLIGIBLE = 0.02
+# A token lights up its most attended few: faintly, and strongly where a head gives one most of its weight.
+_MOST_LIT, _FAINT, _STRONG = 8, 0.1, 0.5
+
+
+def _tint(gain: float) -> str:
+    return "" if abs(gain) < _NEGLIGIBLE else "wb-helped" if gain > 0 else "wb-hurt"
+
+
+def pill(label: str, gain: float, kind: str) -> str:
+    return tag("span", text(label), class_=f"wb-pill {kind} {_tint(gain)}")
+
+
+def legend() -> str:
+    return heading(
+        note("Retrieval"),
+        pill("lowered", 1, ""),
+        note("or"),
+        pill("raised", -1, ""),
+        note(f"a token's loss, by {_FULL_SHADE:g} nats or more at full colour."),
+        tag("span", note("Point at a token to light up what it attended to."), class_="wb-live-only"),
+        note("Underlined runs recur in the predicted chunk."),
+    )
+
+
+def losses(explanation: Explanation, rows: np.ndarray, kind: str) -> str:
+    if not len(rows):
+        return ""
+    on, off = float(explanation.loss_on[rows].mean()), float(explanation.loss_off[rows].mean())
+    return pill(f"loss {on:.2f} with retrieval, {off:.2f} without", off - on, kind)
+
+
+def chunk_pieces(explanation: Explanation, chunk: int) -> list[str]:
+    """Of the chunk after the sample, only the first token."""
+    sample = explanation.sample
+    pieces = token_texts(explanation.reader.backend, sample.tokens[chunk], sample.mask[chunk])
+    return pieces[:1] if chunk == len(sample.tokens) - 1 else pieces
+
+
+def shaded_chunk(explanation: Explanation, chunk: int, *, pointable: bool) -> str:
+    pieces, first = chunk_pieces(explanation, chunk), chunk * explanation.reader.chunk_length - 1
+    if chunk == 0:  # Nothing has been retrieved yet.
+        return "".join(pieces)
+    spans = []
+    for row, piece in enumerate(pieces, first):
+        on, off = float(explanation.loss_on[row]), float(explanation.loss_off[row])
+        spans.append(
+            tag(
+                "span",
+                piece,
+                class_=f"{'wb-token' if pointable else ''} {_tint(off - on)}",
+                style=f"--shade:{min(abs(off - on) / _FULL_SHADE, 1):.2f}",
+                title=f"loss {on:.2f} with retrieval, {off:.2f} without",
+                data_lights=f"row{row}" if pointable else None,
+            )
+        )
+    return "".join(spans)
+
+
+def attended_neighbor(explanation: Explanation, chunk: int, number: int, min_run: int) -> str:
+    rows, given, sample = explanation.served(chunk), explanation.neighbors[chunk], explanation.sample
+    weights = explanation.attention[rows].reshape(len(rows), given.mask.size)
+    ranked = np.sort(weights)[:, ::-1]
+    best, last_lit = ranked[:, :1], ranked[:, :_MOST_LIT][:, -1:]
+    own = explanation.attention[rows, number]
+    faint = (own > 0) & (own >= last_lit) & (own >= _FAINT * best)
+    strong = faint & ((own >= _STRONG) | (own == best))
+    shared = shared_tokens(sample.tokens[chunk + 1], sample.mask[chunk + 1], given.tokens, given.mask, min_run)[1]
+    pieces = token_texts(explanation.reader.backend, given.tokens[number], given.mask[number])
+
+    def lit_by(lit: np.ndarray) -> str | None:
+        return " ".join(f"row{row}" for row in rows[lit]) or None
+
+    spans = (
+        tag(
+            "span",
+            tag("span", piece, data_lit_by=lit_by(strong[:, place])),
+            class_="wb-copied" if shared[number, place] else None,
+            data_lit_by=lit_by(faint[:, place]),
+        )
+        for piece, place in zip(pieces, np.flatnonzero(given.mask[number]), strict=True)
+    )
+    return tag("div", *spans, class_="wb-text")
