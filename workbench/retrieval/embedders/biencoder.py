@@ -53,7 +53,7 @@ class BiEncoderEmbedder(ModelEmbedder):
         """``source`` is a checkpoint, a run, or a loaded model."""
         self._module = source if hasattr(source, "embed_context") else None
         self._checkpoint: Any = None if self._module else _open(source)
-        self._config = config = (self._module or self._checkpoint).config
+        self._config = config = source.config if self._module else self._checkpoint.config
         self.name = "bi-encoder" if self._checkpoint is None else str(self._checkpoint.path)
         if self._module or not isinstance(source, str | Path):  # Nothing on disk could give it back.
             self.type = "own"

@@ -19,7 +19,7 @@ from workbench.retrieval.indexes.hashing import CrossPolytope
 
 _ENTRIES_AT_ONCE = 1 << 20
 _SPARE_CANDIDATES = 8
-_TUNING_QUERIES = 500
+_TUNING_QUERIES = 1000
 # Scoring a scattered row costs about as much as this many of the hash's dot products, or of a bucket's entries.
 _PROJECTIONS_PER_ROW, _ENTRIES_PER_ROW = 4, 4
 

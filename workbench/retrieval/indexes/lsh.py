@@ -190,8 +190,11 @@ class LSHIndex:
         given = _Vectors(vectors)
         if given.fingerprint == self._folder.inputs[_SOURCE] and len(given.array) == len(self):
             return
-        if given.array.shape != self.vectors.shape or not all(
-            np.array_equal(given.array[rows], self.vectors[rows]) for rows in row_ranges(len(self))
+        renamed = given.ids is not None and self._ids is not None and not np.array_equal(given.ids, self._ids)
+        if (
+            renamed
+            or given.array.shape != self.vectors.shape
+            or not all(np.array_equal(given.array[rows], self.vectors[rows]) for rows in row_ranges(len(self)))
         ):
             name = given.embeddings.path if given.embeddings else "this array"
             raise InvalidValue(

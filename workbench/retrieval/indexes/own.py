@@ -24,6 +24,7 @@ class OwnIndex(Index):
                 "factory string, or an object with build(vectors) and search(queries, k)."
             )
         self.name = f"{OWN}{type(source).__name__} {getattr(source, 'fingerprint', '')}".strip()
+        self.opaque = not hasattr(source, "fingerprint")
         self._source, self._size = source, 0
 
     def unloaded(self) -> Index:
@@ -31,7 +32,7 @@ class OwnIndex(Index):
 
     def save(self, database: Database, folder: Path, seed: int) -> dict[str, Any]:
         self.load(database, folder, {})
-        return {"recall": RecallTest(database.vectors, seed)(self)}
+        return {"recall": RecallTest(database.vectors, seed, getattr(database.blocks, "groups", None))(self)}
 
     def load(self, database: Database, folder: Path, summary: dict[str, Any]) -> None:
         if not self._size:

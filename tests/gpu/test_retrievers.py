@@ -1,0 +1,77 @@
+"""ICT training and embedding on each kind of device, against the CPU in fp32.
+
+The CUDA cases skip without a GPU; the same bodies run on the CPU. They need no network, Jupyter, faiss or shared data.
+"""
+
+import numpy as np
+import pytest
+import torch
+
+import workbench as wb
+from tests.train.support import assert_same_curves, fit_here, fit_together, make_trainer, tiny
+from workbench.corpus import ICTBlocks
+from workbench.notebook.sample import sample_documents
+
+MODELS = {
+    "transformer": tiny("biencoder", layers=1, pooling="mean", max_positions=512),
+    "bag": tiny("biencoder", tower="bag", shared_towers=True),
+}
+
+
+@pytest.fixture(scope="module", params=[pytest.param("cpu", marks=pytest.mark.slow), "cuda"])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def blocks(tmp_path_factory):
+    out = tmp_path_factory.mktemp("corpus")
+    return ICTBlocks(wb.Corpus.build(sample_documents(), out, None, 1, vocab_size=1001, engine="tokenizers"), 48)
+
+
+def trainer(blocks, out, name, device="cpu", layout=None, **settings):
+    return make_trainer(blocks, out, MODELS[name], layout, {"device": device}, seq_length=None, lr=1e-3, **settings)
+
+
+@pytest.fixture(scope="module")
+def reference(blocks, tmp_path_factory):
+    return {name: fit_here(trainer(blocks, tmp_path_factory.mktemp(name), name)) for name in MODELS}
+
+
+def test_ict_in_each_precision(device, blocks, reference, tmp_path):
+    trainers = {
+        (name, precision, micro): trainer(
+            blocks, tmp_path / f"{name}{precision}{micro}", name, device, precision=precision, micro_batch_size=micro
+        )
+        for name in MODELS
+        for precision, micro in (("fp32", 2), ("bf16", 8), ("bf16", 2), ("fp16", 2))
+    }
+    for (name, precision, _), run in fit_together(trainers).items():
+        assert_same_curves(run, reference[name], 2e-3 if precision == "fp32" else 0.1, ("loss", "val_loss"))
+
+
+def test_negatives_are_gathered_over_two_gpus(blocks, reference, tmp_path):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA GPUs")
+    layouts = {"dp": wb.Layout(dp=2), "tp": wb.Layout(tp=2)}
+    trainers = {key: trainer(blocks, tmp_path / key, "transformer", "cuda", layouts[key]) for key in layouts}
+    for run in fit_together(trainers).values():
+        assert_same_curves(run, reference["transformer"], 2e-3)
+
+
+@pytest.mark.parametrize("name", ["transformer", "bag", "hub"])
+def test_dumps_follow_the_cpu(device, blocks, reference, tmp_path, name):
+    if name == "hub":
+        import transformers
+
+        sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 64}
+        transformers.BertModel(transformers.BertConfig(vocab_size=1001, **sizes)).save_pretrained(tmp_path / "hub")
+        blocks.tokenizer.save(tmp_path / "hub")
+    embedder = tmp_path / "hub" if name == "hub" else reference[name]
+    expected = wb.IndexBuilder(embedder, blocks, tmp_path / "cpu", dump=True, device="cpu").build_and_save_index()
+    builder = wb.IndexBuilder(embedder, blocks, tmp_path / "half", None, 50, dump=True, dtype="float16", device=device)
+    for key, found in builder.build_and_save_index().dump.items():
+        tolerance = 0.02 * np.abs(expected.dump[key]).max() if key.endswith("logits") else 0
+        np.testing.assert_allclose(found, expected.dump[key], atol=tolerance, rtol=0, err_msg=key)
