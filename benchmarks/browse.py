@@ -130,7 +130,7 @@ def measure(path: str) -> None:
         start = time.perf_counter()
         browser.select(number, 3)
         turns.append(time.perf_counter() - start)
-        assert "wb-neighbor" in browser._html
+        assert "wb-strip" in browser._html
     print(json.dumps([opened, float(np.median(turns)), max(turns), psutil.Process().memory_info().rss / 1e6]))
 
 

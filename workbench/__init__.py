@@ -9,11 +9,22 @@ from typing import TYPE_CHECKING, Any
 from workbench.errors import WorkbenchError
 
 if TYPE_CHECKING:
-    from workbench.checkpoints import Checkpoint, convert, load_model, retrofit
-    from workbench.corpus import Blend, Corpus, Tokenizer
+    from workbench.checkpoints import Checkpoint, as_biencoder, convert, load_model, retrofit
+    from workbench.corpus import Blend, Corpus, ICTBlocks, Tokenizer
     from workbench.launch import Nodes
     from workbench.models import ModelConfig
-    from workbench.retrieval import Embeddings, IndexBuilder
+    from workbench.retrieval import (
+        Embeddings,
+        Evidence,
+        IndexBuilder,
+        LSHIndex,
+        Questions,
+        Retriever,
+        compare_indexes,
+        compare_retrievers,
+        load_embedder,
+        side_by_side,
+    )
     from workbench.retro import RetroInspector, build_retro
     from workbench.store import verify
     from workbench.train import Layout, Run, TrainConfig, Trainer
@@ -22,11 +33,22 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _NAMES = {
-    "checkpoints": ("Checkpoint", "convert", "load_model", "retrofit"),
-    "corpus": ("Blend", "Corpus", "Tokenizer"),
+    "checkpoints": ("Checkpoint", "as_biencoder", "convert", "load_model", "retrofit"),
+    "corpus": ("Blend", "Corpus", "ICTBlocks", "Tokenizer"),
     "launch": ("Nodes",),
     "models": ("ModelConfig",),
-    "retrieval": ("Embeddings", "IndexBuilder"),
+    "retrieval": (
+        "Embeddings",
+        "Evidence",
+        "IndexBuilder",
+        "LSHIndex",
+        "Questions",
+        "Retriever",
+        "compare_indexes",
+        "compare_retrievers",
+        "load_embedder",
+        "side_by_side",
+    ),
     "retro": ("RetroInspector", "build_retro"),
     "store": ("verify",),
     "train": ("Layout", "Run", "TrainConfig", "Trainer"),
@@ -38,21 +60,31 @@ __all__ = [
     "Checkpoint",
     "Corpus",
     "Embeddings",
+    "Evidence",
+    "ICTBlocks",
     "IndexBuilder",
+    "LSHIndex",
     "Layout",
     "ModelConfig",
     "Nodes",
+    "Questions",
+    "Retriever",
     "RetroInspector",
     "Run",
     "Tokenizer",
     "TrainConfig",
     "Trainer",
     "WorkbenchError",
+    "as_biencoder",
     "build_retro",
     "compare",
+    "compare_indexes",
+    "compare_retrievers",
     "convert",
+    "load_embedder",
     "load_model",
     "retrofit",
+    "side_by_side",
     "verify",
 ]
 

@@ -53,6 +53,16 @@ def test_the_fast_engine_equals_the_library(engines, texts):
     assert ids.tolist() == [token for row in expected for token in row]
 
 
+def test_rows_decode_together_as_they_do_alone(engines):
+    tokenizer, random = engines[1], np.random.default_rng(0)
+    rows, lengths = random.integers(1000, size=(300, 6)), random.integers(7, size=300)
+    rows[::7, 0] = tokenizer.eod_id
+    nul = tokenizer.encode("\0")[0]
+    for tokens in (np.where(rows == nul, 5, rows), np.where(rows == 5, nul, rows)):
+        expected = [tokenizer.decode(row[:length]) for row, length in zip(tokens, lengths, strict=True)]
+        assert tokenizer._decode_rows(tokens, lengths) == expected
+
+
 def test_a_large_vocabulary_gets_wide_tokens(tmp_path):
     corpus = corpus_of_ids(tmp_path, [[69_998, 65_536, 1]], size=70_000)
     assert wb.Corpus.open(corpus.prefix)[0].tolist() == [69_998, 65_536, 1, 69_999]

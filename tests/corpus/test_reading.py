@@ -89,6 +89,16 @@ def test_plain_text_is_cut_as_asked(build, options, expected, shard_bytes):
     assert [(corpus.title(i), corpus.text(i), corpus.source(i)[1]) for i in range(len(corpus))] == expected
 
 
+@pytest.mark.parametrize("shard_bytes", [7, 1000])
+def test_markdown_is_cut_at_headings_outside_code(build, shard_bytes):
+    corpus = build(
+        "a.md", "# One\ntext\n```\n# a comment\n```\n# Two\nmore\n", documents="title", shard_bytes=shard_bytes
+    )
+    assert (titles_of(corpus), texts_of(corpus)) == (["One", "Two"], ["text\n```\n# a comment\n```", "more"])
+    with pytest.warns(UserWarning, match="Check title_pattern"):
+        build("a.md", "# One\ntext", title_pattern="Chapter (.*)")
+
+
 def test_wikitext_has_its_sixty_articles(build, shared):
     content = (shared / "corpora/wikitext-2/test.txt").read_text()
     corpus = build("wiki.txt", content, shard_bytes=100_000)
@@ -108,6 +118,7 @@ def test_folders_globs_lists_and_frames(tmp_path, sample_corpus):
 
     with pytest.warns(UserWarning, match="photo.png"):
         assert titles_of(build(source.parent)) == ["a", "A heading"]
+    assert titles_of(build(f"{tmp_path}/my*/[ad]*")) == ["a", "A heading"]
     assert texts_of(build(f"{tmp_path}/**/*.txt")) == ["plain"]
     assert titles_of(build([source, source.parent / "a.txt", source / "b.md"])) == ["A heading", "a"]
     frame = build(pd.DataFrame(RECORDS, index=range(40, 0, -1)))

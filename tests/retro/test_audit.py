@@ -33,7 +33,7 @@ def findings(retro):
     report = retro.audit()
     for examples in report.examples:
         for example in examples[:2]:
-            assert "wb-text" in retro.browse(examples=example)._html
+            assert "wb-text" in retro.browse(example)._html
     return report[report["count"] > 0].set_index("check")
 
 
@@ -41,7 +41,9 @@ def test_a_clean_folder_is_quiet(clean):
     report = clean.audit()
     assert list(report.columns[:4]) == ["check", "count", "severity", "example"]
     assert set(report.severity) == {"ok"} and not report["count"].any() and report.checked.all()
-    assert clean.audit(limit=40, seed=1).checked[0] == 4 * (40 + 40)
+    sampled = clean.audit(limit=40, seed=1).set_index("check")
+    assert sampled.checked["missing neighbours"] == 4 * (40 + 40)
+    assert sampled.severity["validation leaks"] == "partly checked"
 
 
 @pytest.mark.parametrize(
@@ -61,6 +63,7 @@ def test_a_fault_planted_in_the_neighbours_is_found(clean, tmp_path, check, coun
     ids = np.load(file := next(folder.glob("query-*/train/ids.npy")))
     ids[where] = value(ids)
     np.save(file, ids)
+    np.save(file.with_name("scores.npy"), np.where(ids < 0, -np.inf, np.load(file.with_name("scores.npy"))))
     report = wb.RetroInspector(folder).audit().set_index("check").loc[check]
     assert report.severity == severity and report["count"] == (count or pytest.approx(1600, abs=5))
     if where[0] == 7:

@@ -149,7 +149,7 @@ def test_moved_files_are_found_or_listed(workdir, tmp_path):
 
 
 @pytest.mark.parametrize("fault", ["missing", "truncated", "short", "garbage", "ids"])
-def test_a_bad_block_is_named_and_the_rest_stays_browsable(workdir, fault):
+def test_a_bad_block_is_named_and_the_rest_stays_browsable(shared, workdir, fault):
     block = next(workdir.glob("query/train_*/00250-00500.hdf5"))
     with h5py.File(block) as file:
         ids = file["neighbors"][:]
@@ -164,6 +164,7 @@ def test_a_bad_block_is_named_and_the_rest_stays_browsable(workdir, fault):
     for sample_id in (62, 124):
         with pytest.raises(wb.WorkbenchError, match=r"00250-00500\.hdf5 .*train samples 62 to 124"):
             retro.neighbors(sample_id, 0)
+    assert block.name in wb.RetroInspector(shared / "megatron-data/retro-workdir").browse(62, beside=retro)._html
     view = retro.browse(124)
     assert "00250-00500.hdf5" in view._html
     view._receive(view, {"action": "step", "value": "1"}, [])
@@ -187,13 +188,15 @@ def test_a_directory_opens_for_the_stages_that_it_has(workdir):
         retro.get_db_num_chunks()
 
 
-def test_search_needs_an_embedder_and_nothing_is_written(workdir, monkeypatch):
+def test_search_needs_an_embedder_and_nothing_is_written(workdir, monkeypatch, sample_corpus):
     before = snapshot(workdir)
     with pytest.raises(wb.WorkbenchError, match="embedder="):
         wb.RetroInspector(workdir).search("poet")
     retro = wb.RetroInspector(workdir, embedder="tfidf")
     assert retro.search(retro.get_db_chunk_text(300), 2).chunk[0] == 300
     for write in (
+        lambda: wb.build_retro(sample_corpus, workdir),
+        lambda: wb.Corpus.build(workdir / "tokenizer/bert-vocab.txt", workdir / "new", None),
         lambda: retro.browse(marks=workdir / "m.jsonl"),
         lambda: retro.browse().save_html(workdir / "a.html"),
     ):

@@ -117,9 +117,9 @@ def test_a_group_is_excluded_even_when_it_holds_all_the_nearest(tmp_path):
         retro = wb.build_retro(
             corpus, tmp_path / index, 8, 8, embedder=bag_of_words, index=index, num_neighbors=3, valid=valid
         )
-        for key in ("train", "valid"):
-            found = retro.neighbors(0, 0, key)
-            assert len(found) == 3 and found.document.min() >= 80
+        found = retro.neighbors(0, 0)
+        assert len(found) == 3 and found.document.min() >= 80
+        assert retro.neighbors(0, 0, "valid").document.max() < 80  # Another corpus's group of that name is unrelated.
 
 
 def test_a_blend_stores_each_chunk_once(tmp_path):

@@ -61,7 +61,7 @@ def test_overwriting_keeps_shared_stages_and_the_old_result_until_the_new_is_who
 def test_a_corrupt_neighbour_file_is_an_error(copy, sample_corpus, sample_retro):
     file = next(copy.glob("query-*/train/ids.npy"))
     size = file.stat().st_size
-    file.write_bytes(file.read_bytes()[:128] + b"\xff" * 3 + b"\x7f" * (size - 131))
+    file.write_bytes(file.read_bytes()[:128] + b"\xff" * (size - 128))
     with pytest.raises(wb.WorkbenchError, match="train holds corrupt neighbours"):
         wb.RetroInspector(copy).neighbors(0, 0)
     file.write_bytes(b"")
@@ -122,6 +122,12 @@ def test_own_embedder_and_index(tmp_path, sample_corpus):
     with pytest.raises(wb.WorkbenchError, match="pass embedder="):
         wb.RetroInspector(own.path).search("island")
     assert wb.RetroInspector(own.path, embedder=bag_of_words).search("island").equals(exact.search("island"))
+    with pytest.raises(wb.WorkbenchError, match="gives other vectors"):
+        wb.RetroInspector(own.path, embedder=lambda texts: -bag_of_words(texts)).search("island")
+    Brute.build = lambda self, vectors: setattr(self, "vectors", -vectors)
+    for overwrite in (True, False):
+        changed = wb.build_retro(sample_corpus, own.path, embedder=bag_of_words, index=Brute(), overwrite=overwrite)
+        assert not set(changed.neighbors(4, 2).chunk) & set(exact.neighbors(4, 2).chunk)
     with pytest.raises(wb.WorkbenchError, match="the embedder has changed"):
         wb.build_retro(sample_corpus, tmp_path / "b", embedder=lambda texts: bag_of_words(texts)[:, ::-1])
 

@@ -9,17 +9,13 @@ from pathlib import Path
 from workbench.errors import InvalidValue
 
 
-def shipped_notebooks() -> Path:
-    """Inside an installed package, or beside it in a checkout."""
-    package = Path(__file__).parents[1]
-    return package / "notebooks" if (package / "notebooks").is_dir() else package.parent / "notebooks"
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", type=Path, help="files that exist there are kept as they are")
 
 
 def main(args: argparse.Namespace) -> int:
+    from workbench.notebook.running import shipped_notebooks
+
     source = shipped_notebooks()
     copied = 0
     for file in sorted(source.rglob("*")):

@@ -19,13 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    from workbench.cli.init import shipped_notebooks
     from workbench.notebook import parameters, running
 
-    path = Path(args.notebook)
-    shipped = shipped_notebooks() / f"{path.stem}.ipynb"
-    if not path.is_file() and path.name == args.notebook and shipped.is_file():
-        path = shipped
+    path = running.find_notebook(args.notebook)
     declared = parameters.declared(path)
     values: dict[str, object] = {}
     for file in args.parameters_file:

@@ -188,7 +188,7 @@ class _ShardWriter:
                 self._reader = open_reader(path, self._settings.reading)
             for records in self._reader.read(piece):
                 if "group" in self._settings.reading.fields and "group" not in records.columns:
-                    records.columns["group"] = [f"file {number}"] * len(records.lines)
+                    records.columns["group"] = [store.fingerprint_file(path)] * len(records.lines)
                 yield number, self._reader, records
 
     def __call__(self, index: int, folder: Path) -> dict[str, Any]:
@@ -259,6 +259,8 @@ def _merge(job: store.Build, count: int, names: list[str], settings: Settings) -
     with store.StringsWriter(job.path, "files") as files:
         files.extend(names)
     shutil.copytree(job.step_path("tokenizer"), job.path, dirs_exist_ok=True)
+    if documents == len(names) and (settings.reading.title_pattern or settings.reading.documents == "title"):
+        warnings.warn("Each file became one document: no title line cut it. Check title_pattern.", stacklevel=2)
     if empty:
         warnings.warn(f"{empty:,} of {documents:,} documents are empty; they keep their ids.", stacklevel=2)
     return {

@@ -211,10 +211,9 @@ class Corpus:
     def _keys(self) -> np.ndarray:
         return self._storage.keys if self._ids is None else self._storage.keys[self._ids]
 
-    def _groups(self, name: str) -> np.ndarray:
-        """A number per document that only its group shares. Without groups, each document is one."""
-        keys, scope = (self._keys(), name) if self._storage.grouped else (self.ids, self._storage.fingerprint)
-        return mix(keys, int(store.fingerprint(scope)[:16], 16))
+    def _groups(self) -> np.ndarray:
+        """A number per document that only its group in this corpus shares. Without groups, each document is one."""
+        return mix(self._keys() if self._storage.grouped else self.ids, int(self._storage.fingerprint[:16], 16))
 
     def split(self, fraction: float = 0.05, seed: int = 0) -> tuple[Corpus, Corpus]:
         """Training and validation views, neither empty. Copies, and documents of one group, land on one side."""

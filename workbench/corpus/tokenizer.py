@@ -142,6 +142,31 @@ class Tokenizer:
         text: str = self.backend.decode(np.asarray(ids, np.int64).tolist(), skip_special_tokens=False)
         return text
 
+    @cached_property
+    def _token_bytes(self) -> np.ndarray | None:
+        """For a byte-level tokenizer, each id's bytes, and last a NUL to put between texts."""
+        if not isinstance(self.backend.decoder, decoders.ByteLevel):
+            return None
+        # GPT-2's alphabet: printable bytes stand for themselves, and the others follow in order from U+0100.
+        alphabet = sorted(map(ord, pre_tokenizers.ByteLevel.alphabet()))
+        stand_ins = dict(zip((c for c in alphabet if c > 255), sorted(set(range(256)) - set(alphabet)), strict=True))
+        table, letters = np.full(self.vocab_size + 1, b"", object), set(map(chr, alphabet))
+        for token, index in self.backend.get_vocab().items():
+            table[index] = token.translate(stand_ins).encode("latin-1") if letters >= set(token) else token.encode()
+        table[-1] = b"\0"
+        return table
+
+    def _decode_rows(self, rows: np.ndarray, lengths: np.ndarray) -> list[str]:
+        """``decode`` of each row's first tokens, without a Python step for each row where the tokenizer allows."""
+        if self._token_bytes is not None:
+            ended = np.pad(rows.astype(np.int32), ((0, 0), (0, 1)), constant_values=-1)
+            kept = (np.arange(ended.shape[1]) < lengths[:, None]) | (ended < 0)
+            texts = b"".join(self._token_bytes[ended[kept]].tolist()).decode(errors="replace").split("\0")[:-1]
+            if len(texts) == len(rows):  # Otherwise a text holds a NUL of its own.
+                return texts
+        ids = [row[:length] for row, length in zip(rows.tolist(), lengths, strict=True)]
+        return list(self.backend.decode_batch(ids, skip_special_tokens=False))
+
     def pieces(self, ids: Sequence[int] | np.ndarray) -> list[str]:
         """Each token's part of the decoded text. A character that spans tokens goes to the last of them."""
         tokens, stream = np.asarray(ids, np.int64).tolist(), decoders.DecodeStream(skip_special_tokens=False)

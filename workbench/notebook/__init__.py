@@ -2,5 +2,6 @@
 
 from workbench.notebook.examples import gravest_finding, print_neighbors, telling_chunk
 from workbench.notebook.inputs import corpus, folder, retro
+from workbench.notebook.sweeps import plot_sweep, sweep
 
-__all__ = ["corpus", "folder", "gravest_finding", "print_neighbors", "retro", "telling_chunk"]
+__all__ = ["corpus", "folder", "gravest_finding", "plot_sweep", "print_neighbors", "retro", "sweep", "telling_chunk"]

@@ -16,7 +16,9 @@ from workbench.errors import InvalidValue, check_bool
 
 _NUMBER = re.compile(r"[-+]?(0|[1-9][\d_]*)(\.\d*)?([eE][-+]?\d+)?|[-+]?\.\d+")
 # Parameters that default to None and take a path or a name, however much it looks like a number.
-_TEXT_NAMES = re.compile(r"out|source|valid|resume|tokenizer|model|.*_(dir|file|path|field|prefix|pattern|addr)")
+_TEXT_NAMES = re.compile(
+    r"out|source|query|embedder|valid|resume|tokenizer|model|.*_(dir|file|path|field|prefix|pattern|addr)"
+)
 
 
 def declared(notebook: Path) -> dict[str, Any]:

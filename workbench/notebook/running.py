@@ -9,14 +9,33 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from workbench.errors import InvalidValue, WorkbenchError
+from workbench import store
+from workbench.errors import InvalidValue, NotFound, WorkbenchError
 from workbench.notebook.parameters import check_name, declared
+
+
+def shipped_notebooks() -> Path:
+    """Inside an installed package, or beside it in a checkout."""
+    package = Path(__file__).parents[1]
+    return package / "notebooks" if (package / "notebooks").is_dir() else package.parent / "notebooks"
+
+
+def find_notebook(name: store.StrPath) -> Path:
+    """A file, or else the shipped notebook of that name."""
+    path = Path(name).expanduser()
+    shipped = shipped_notebooks() / f"{path.stem}.ipynb"
+    found = shipped if not path.is_file() and path.name == str(name) else path
+    if not found.is_file():
+        names = ", ".join(sorted(file.stem for file in shipped_notebooks().glob("*.ipynb")))
+        raise NotFound(f"{name} is not a notebook file; check the path, or name one of {names}.")
+    return found
 
 
 def run_notebook(notebook: Path, output: Path, parameters: dict[str, Any], *, echo: bool = False) -> None:
     """Run it in this interpreter's environment, and save the result, also when a cell fails."""
     import nbformat
     import papermill
+    from nbclient.exceptions import DeadKernelError
     from nbformat.sign import NotebookNotary
 
     defaults = declared(notebook)
@@ -41,6 +60,8 @@ def run_notebook(notebook: Path, output: Path, parameters: dict[str, Any], *, ec
     except papermill.PapermillExecutionError as error:
         message = re.sub(r"\x1b\[[0-9;]*m", "", error.evalue)
         raise WorkbenchError(f"{error.ename} in cell {error.exec_count} of {output}: {message}") from None
+    except DeadKernelError:
+        raise WorkbenchError(f"The kernel of {output} died; it may have run out of memory.") from None
     # JupyterLab shows styles and widgets only in notebooks that it knows were run by this user.
     with suppress(Exception):
         NotebookNotary().sign(nbformat.read(output, as_version=4))

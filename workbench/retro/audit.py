@@ -40,6 +40,7 @@ class _Finding:
     checked: int = 0
     examples: list[Place | Passages] = field(default_factory=list)
     detail: str = ""
+    partial: bool = False  # Whether a rare but grave fault could lie in what was not read.
 
     def add(self, count: int, checked: int, examples: list[Place] | list[Passages]) -> None:
         self.count, self.checked = self.count + int(count), self.checked + int(checked)
@@ -47,7 +48,7 @@ class _Finding:
 
     def severity(self, warn_above: float | None) -> str:
         if self.count == 0:
-            return "ok" if self.checked else "not checked"
+            return "not checked" if not self.checked else "partly checked" if self.partial else "ok"
         return "error" if warn_above is None else "warning" if self.count > warn_above * self.checked else "info"
 
 
@@ -62,8 +63,9 @@ class _Audit:
         backend, unread = self._backend, dict[int, str]()
         for batch in batches(backend, split, choose_samples(backend, split, self._limit, self._seed), unread):
             self._batch(batch)
-        faults = {message: samples[0] for message, samples in backend.unreadable(split)}
-        faults |= {message: number for number, message in reversed(unread.items()) if message not in faults}
+        faults = {message: number for number, message in reversed(unread.items())}
+        if len(faults) < backend.num_files(split):
+            faults = {message: samples[0] for message, samples in backend.unreadable(split)} | faults
         finding = self.findings["unreadable blocks"]
         finding.add(len(faults), backend.num_files(split), [Place(number, 0, split) for number in faults.values()])
         finding.detail = " ".join([finding.detail, *list(faults)[:5]]).strip()
@@ -113,7 +115,9 @@ class _Audit:
         backend = self._backend
         share = min(1.0, 4 * (self._limit or backend.num_chunks) / backend.num_chunks)
         database = Signatures([part.sampled(share, self._seed) for part in backend.documents("train")])
-        partial = f"Only {share:.1%} of the database's documents were read." if share < 1 else ""
+        for check in ("near-duplicate documents", "validation leaks") if share < 1 else ():
+            self.findings[check].partial = True
+            self.findings[check].detail = f"Only {share:.1%} of the database was read; pass limit=None to read all."
 
         def first_chunk(row: int) -> int:
             return backend.first_chunk(int(database.dataset[row]), int(database.document[row]))
@@ -121,11 +125,11 @@ class _Audit:
         copies = database.copies_in(database)
         pairs = (Passages(first_chunk(row), first_chunk(other)) for row, other in list(copies.items())[:_EXAMPLES])
         self.findings["near-duplicate documents"].add(len(copies), len(database), [p for p in pairs if p.chunk >= 0])
-        self.findings["near-duplicate documents"].detail = self.findings["validation leaks"].detail = partial
         if "valid" in backend.splits:
             parts = backend.documents("valid")
             share = min(1.0, (self._limit or 2**62) / max(1, sum(len(part.ids) for part in parts)))
             valid = Signatures([part.sampled(share, self._seed) for part in parts])
+            self.findings["validation leaks"].partial |= share < 1
             leaks = valid.copies_in(database)
             self.findings["validation leaks"].add(len(leaks), len(valid), [])
             for row, other in list(leaks.items())[:_EXAMPLES]:

@@ -140,9 +140,6 @@ class Backend(ABC):
         """For some chunks: sample, chunk, and how many of how many exact neighbours are not stored. Needs vectors."""
         return iter(())
 
-    def check_writable(self, file: Path) -> None:  # noqa: B027 - most folders have no objection
-        """Refuse a file of the user's that would land where nothing may be written."""
-
     @abstractmethod
     def embedder_tokens(self, text: str) -> list[int]: ...
 

@@ -51,9 +51,10 @@ def build_retro(
 
     Args:
         seq_length: The default length of a sample, a multiple of ``chunk_length``. No stage depends on it.
-        embedder: ``"tfidf"``, a hub name or folder of an encoder, or a function from a list of texts to an array.
-        index: ``"auto"``, ``"exact"``, ``"bm25"``, a faiss factory string, or an object with ``build(vectors)`` and
-            ``search(queries, k)``.
+        embedder: ``"tfidf"``, a hub name or folder of an encoder, a bi-encoder's checkpoint or run, or a function from
+            a list of texts to an array.
+        index: ``"auto"``, ``"exact"``, ``"bm25"``, ``"lsh"``, ``"hybrid"``, a faiss factory string, or an object with
+            ``build(vectors)`` and ``search(queries, k)``.
         valid: Validation text, instead of a split of ``corpus``.
         drop_leaks: Leave out the training documents that nearly copy a validation document.
         stages: Run only these of ``"chunk"``, ``"embed"``, ``"index"`` and ``"query"``.
@@ -92,10 +93,10 @@ def build_retro(
         nodes or launch.Nodes(),
         overwrite,
     )
-    planned = Project(root, pipeline.plan(fraction), defaults)
     names = [stages] if isinstance(stages, str) else STAGES if stages is None else stages
     if not (asked := {check_choice("stages", name, STAGES) for name in names}):
         raise InvalidValue(f"stages is empty; name some of {', '.join(STAGES)}, or pass None for all.")
+    planned = Project(root, pipeline.plan(fraction, Project.existing(root, overwrite), asked), defaults)
     last = max(map(STAGES.index, asked))
     wanted = [stage for stage in planned.stages if STAGES.index(stage) <= last]
     if overwrite or not _is_finished(planned, wanted):
@@ -141,7 +142,7 @@ class _Pipeline:
     nodes: launch.Nodes
     overwrite: bool
 
-    def plan(self, fraction: float | None) -> dict[str, dict[str, Any]]:
+    def plan(self, fraction: float | None, stored: Project, asked: set[str]) -> dict[str, dict[str, Any]]:
         sources = (
             {"train": "the corpus", "valid": "the validation corpus"} if fraction is None else {"train": "the corpus"}
         )
@@ -158,10 +159,20 @@ class _Pipeline:
             decided_by["embed"] = ({"embedder": name}, {"the embedder": self.embedder.fingerprint})
         decided_by["index"] = ({"index": self.index.name}, {})
         decided_by["query"] = ({"num_neighbors": self.num_neighbors}, {})
-        stages, digest = {}, ""
+        # A change to the user's own code may not show in any fingerprint, so overwrite always runs it again.
+        own = self.embedder is not None and self.embedder.type == "own"
+        forced = {
+            stage for stage, opaque in (("embed", own), ("index", self.index.opaque)) if opaque and self.overwrite
+        }
+        stages: dict[str, dict[str, Any]] = {}
+        unchanged, before = True, ""
         for stage, (parameters, inputs) in decided_by.items():
-            digest = store.fingerprint(digest, parameters, inputs)
-            stages[stage] = {"folder": f"{stage}-{digest[:12]}", "parameters": parameters, "inputs": inputs}
+            old = stored.stages.get(stage, {})
+            same = (old.get("parameters"), old.get("inputs")) == (parameters, inputs)
+            unchanged = unchanged and same and stage not in forced & asked
+            digest = store.fingerprint(before, parameters, inputs, old["folder"] if same and stage in forced else None)
+            before = old["folder"] if unchanged else f"{stage}-{digest[:12]}"
+            stages[stage] = {"folder": before, "parameters": parameters, "inputs": inputs}
         return stages
 
     def _side(self, project: Project, split: str) -> Side:
@@ -172,7 +183,14 @@ class _Pipeline:
     def run(self, stage: str, project: Project) -> None:
         shared = {"overwrite": self.overwrite, "assist": self.nodes.rank > 0}
         if stage == "index":
-            build_index(self.index, self._side(project, "train"), project.folder(stage), self.seed, **shared)
+            build_index(
+                self.index,
+                self._side(project, "train"),
+                project.folder(stage),
+                self.seed,
+                workers=self.workers,
+                **shared,
+            )
             return
         for split in SPLITS:
             out = project.folder(stage, split)
@@ -203,7 +221,8 @@ class _Pipeline:
                     side,
                     out,
                     self.num_neighbors,
-                    workers=self.workers or self.index.default_workers(len(side.chunks)),
+                    workers=self.workers,
+                    device=self.device,
                     **shared,
                 )
 
@@ -243,12 +262,14 @@ def _build(planned: Project, wanted: list[str], asked: set[str], pipeline: _Pipe
                 raise NotFound(
                     f"{root} lacks the {stage!r} stage for these settings; run it first, or add it to stages."
                 )
-        done = {} if differences else dict(stored.stages)
+        replacing = any(stored.stages.get(stage, planned.stages[stage]) != planned.stages[stage] for stage in wanted)
+        replacing = replacing or bool(differences)
+        done = {} if replacing else dict(stored.stages)
         for stage in wanted:
             if stage in asked:
                 pipeline.run(stage, planned)
             done[stage] = planned.stages[stage]
-            if leads and (not differences or stage == wanted[-1]):  # An old result stays until the new one is whole.
+            if leads and (not replacing or stage == wanted[-1]):  # An old result stays until the new one is whole.
                 Project(root, done, planned.defaults).write()
         if leads and pipeline.overwrite:
             Project(root, done, planned.defaults).remove_unused({stage["folder"] for stage in planned.stages.values()})

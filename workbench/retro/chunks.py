@@ -19,7 +19,7 @@ import numpy as np
 from workbench import launch, store
 from workbench.corpus import Blend, Corpus, Tokenizer
 from workbench.corpus.indexed import token_dtype
-from workbench.errors import InvalidValue
+from workbench.errors import InvalidValue, NotFound
 from workbench.retro.duplicates import Documents, Signatures
 
 KIND, VERSION = "retro-chunks", 1
@@ -145,7 +145,7 @@ def _write(parts: list[Part], chunk_length: int, folder: Path) -> dict[str, Any]
                 bar.update(len(rows))
             table = np.empty(len(counts), DOCUMENT)
             table["dataset"], table["document"] = dataset, part.documents
-            table["group"] = part.corpus._groups(part.name)[part.documents]
+            table["group"] = part.corpus._groups()[part.documents]
             table["start"], table["end"] = edges[-1] + ends - counts, edges[-1] + ends
             documents.append(table)
             titles.extend(map(part.corpus.title, part.documents.tolist()))
@@ -180,6 +180,8 @@ class ChunkTable:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
+        if not self._folder.path.is_dir():
+            raise NotFound(f"{self._folder.path.parents[1]} was rebuilt or moved after it was opened; open it again.")
         return Tokenizer.load(self._folder.path)
 
     def groups(self, rows: np.ndarray) -> np.ndarray:
@@ -204,6 +206,4 @@ class ChunkTable:
         return self.lengths[rows] - (self.documents["end"][self.owners[rows]] == rows + 1)
 
     def texts(self, rows: np.ndarray) -> list[str]:
-        ids = [row[:length] for row, length in zip(self.tokens[rows].tolist(), self.text_lengths(rows), strict=True)]
-        texts: list[str] = self.tokenizer.backend.decode_batch(ids, skip_special_tokens=False)
-        return texts
+        return self.tokenizer._decode_rows(self.tokens[rows], self.text_lengths(rows))

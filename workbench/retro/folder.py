@@ -44,6 +44,11 @@ class FolderBackend(Backend):
             split: np.cumsum([0, *-(-np.diff(table.edges) // self._per_sample)]) for split, table in self.tables.items()
         }
         self._neighbors = {split: self._open_neighbors(split) for split in SPLITS if "query" in project.stages}
+        for table in self.tables.values():
+            store.expect_random_reads(table.tokens, table.lengths, table.owners, table.documents)
+            store.expect_random_reads(table.titles.data, table.titles.ends)
+        for ids, scores, _ in self._neighbors.values():
+            store.expect_random_reads(ids, scores)
         self._lent: Embedder | None = None
         self.device = "auto"
 
@@ -127,7 +132,7 @@ class FolderBackend(Backend):
 
         stored_ids, stored_scores, folder = self._neighbors[split]
         ids, scores = stored_ids[rows[:-1]].astype(np.int64), stored_scores[rows[:-1]]
-        if ids.min() < -1 or ids.max() >= self.num_chunks or not np.isfinite(scores[ids >= 0]).all():
+        if ids.min() < -1 or ids.max() >= self.num_chunks or (np.isfinite(scores) != (ids >= 0)).any():
             raise Damaged(f"{folder.path} holds corrupt neighbours; build again with overwrite=True.")
         foreign = (self._database.groups(np.maximum(ids, 0))[..., None] != owners["group"]).all(-1)
         usable = (ids >= 0) & real[:-1, None] & foreign
@@ -153,7 +158,9 @@ class FolderBackend(Backend):
         return 1
 
     def unreadable(self, split: str) -> Iterator[tuple[str, range]]:
-        return iter(())  # Opening the folder has checked every file's size.
+        if split in self._neighbors:
+            for problem in self._neighbors[split][2].problems(content=True):
+                yield f"{problem}; build again with overwrite=True.", range(self.num_samples(split))
 
     def documents(self, split: str) -> list[Documents]:
         return [self.tables[split].as_documents(dataset) for dataset in range(len(self.tables[split].datasets))]
@@ -191,7 +198,7 @@ class FolderBackend(Backend):
     def lend(self, embedder: Embedder | None, device: str) -> None:
         self._lent = None if embedder is None or embedder.type == "tfidf" else embedder  # The stored one is fitted.
         self.device = device
-        self.__dict__.pop("_ready_embedder", None)
+        self.__dict__.pop("ready_embedder", None)
 
     @cached_property
     def embeddings(self) -> Embeddings:
@@ -202,8 +209,18 @@ class FolderBackend(Backend):
         return self._lent or self.embeddings.embedder
 
     @cached_property
-    def _ready_embedder(self) -> Embedder:
-        return self.embedder.on(launch.resolve_device(self.device) if self.embedder.runs_model else "cpu")
+    def ready_embedder(self) -> Embedder:
+        """One that was passed in must give the stored vectors again."""
+        ready = self.embedder.on(launch.resolve_device(self.device) if self.embedder.runs_model else "cpu")
+        if self._lent is not None:
+            rows = sample_rows(self.num_chunks, 4, 0)
+            given, stored = ready.embed(self._database.texts(rows)), self.embeddings.vectors[rows]
+            if given.shape != stored.shape or np.linalg.norm(given - stored) > 0.05 * np.linalg.norm(stored):
+                raise InvalidValue(
+                    f"The embedder {ready.name} gives other vectors ({given.shape[1]} dimensions) than those in "
+                    f"{self.path} ({stored.shape[1]}); pass the one that built it."
+                )
+        return ready
 
     @cached_property
     def _searcher(self) -> search.Searcher:
@@ -218,14 +235,7 @@ class FolderBackend(Backend):
         return self.embedder.tokenize(text)
 
     def search(self, texts: list[str], k: int) -> tuple[np.ndarray, np.ndarray]:
-        vectors = None
-        if self._searcher.index.uses_vectors:
-            vectors = self._ready_embedder.embed(texts, queries=True)
-            if vectors.shape[1] != (dim := self.embeddings.vectors.shape[1]):
-                raise InvalidValue(
-                    f"The embedder gives {vectors.shape[1]} dimensions, and the database has {dim}; pass the one that "
-                    "built it."
-                )
+        vectors = self.ready_embedder.embed(texts, queries=True) if self._searcher.index.uses_vectors else None
         return self._searcher(Queries(vectors, texts), k)
 
     def describe(self) -> dict[str, Any]:
@@ -236,6 +246,7 @@ class FolderBackend(Backend):
         for stage in list(stages)[1:]:
             facts |= stages[stage]["parameters"]
         if "index" in stages and "recall" in (index := store.open_folder(self.project.folder("index")).summary):
+            facts["index"] = index.get("factory", facts["index"])
             facts["recall@10"] = round(index["recall"], 3)
         for split, (_, _, folder) in self._neighbors.items():
             facts[f"{split} chunks short of neighbours"] = sum(

@@ -21,7 +21,7 @@ from workbench.retro.marks import Marks
 from workbench.retro.megatron import MegatronBackend, is_work_directory
 from workbench.retro.model_methods import ModelMethods
 from workbench.retro.retrieved import neighbor_table
-from workbench.retro.survey import Survey, choose_samples, compare_neighbors
+from workbench.retro.survey import Passages, Place, Survey, choose_samples, compare_neighbors
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -193,7 +193,7 @@ class RetroInspector(ModelMethods):
 
     def browse(
         self,
-        sample_id: int = 0,
+        sample_id: int | Place | Passages = 0,
         chunk_id: int = 0,
         data_key: str | None = None,
         *,
@@ -204,17 +204,24 @@ class RetroInspector(ModelMethods):
         """A widget for reading samples beside their neighbours.
 
         Args:
+            sample_id: A number, or an ``audit`` row's ``example``.
             model: Start on the validation split, and show what the neighbours did to each token's loss.
             examples: Walk through these: the examples of an ``audit`` row, or rows of ``overlaps()``.
             beside: Another inspector over the same chunks, whose neighbours are shown next to these.
             marks: A JSON Lines file in which to keep the marks that you give to neighbours.
         """
+        if isinstance(sample_id, Place):
+            sample_id, chunk_id, data_key = sample_id
+        elif isinstance(sample_id, Passages):
+            sample_id, options["examples"] = 0, sample_id
         if model is not None:
             from workbench.views.explain_browser import ExplainBrowser
 
             return ExplainBrowser(self, sample_id, chunk_id, data_key, num_neighbors, model=model, **options)
         from workbench.views.neighbor_browser import NeighborBrowser
 
+        for name in options:
+            check_choice("The argument", name, ("examples", "beside", "marks"))
         count = 4 if num_neighbors is None else num_neighbors
         return NeighborBrowser(self, sample_id, chunk_id, "train" if data_key is None else data_key, count, **options)
 

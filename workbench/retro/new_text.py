@@ -33,7 +33,7 @@ def build_for_new_text(base: Backend, text: Blend, out: Path, workers: int | Non
     parts, num_neighbors = whole_parts(text), base.num_neighbors
     if not any(part.chunk_counts(base.chunk_length).any() for part in parts):
         raise InvalidValue("The corpus holds no text; pass one with a document that is not empty.")
-    embedder = base.embedder if "embed" in base.project.stages else None
+    embedder = base.embedder if "embed" in base.project.stages and base.ready_embedder else None
     inputs = {"the database": base.project.stages["query"]["folder"], "the validation corpus": text.fingerprint}
     stages = {
         name: {**stage, "folder": f"{name}-{store.fingerprint(name, inputs)[:12]}", "inputs": inputs}
@@ -66,7 +66,8 @@ def build_for_new_text(base: Backend, text: Blend, out: Path, workers: int | Non
             valid,
             folders[1],
             num_neighbors,
-            workers=workers or 1,
+            workers=workers,
+            device=base.device,
             overwrite=overwrite,
             assist=False,
         )

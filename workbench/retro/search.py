@@ -30,11 +30,13 @@ class Side:
         return Database(self.chunks, Embeddings(self.embeddings).vectors if self.embeddings else None)
 
 
-def build_index(index: Index, train: Side, out: Path, seed: int, *, overwrite: bool, assist: bool) -> None:
+def build_index(
+    index: Index, train: Side, out: Path, seed: int, *, workers: int | None, overwrite: bool, assist: bool
+) -> None:
     plan = store.Plan(INDEX, VERSION, {"index": index.name, "seed": seed}, {"the chunks": train.chunks.fingerprint})
     with store.build(out, plan, overwrite=overwrite, assist=assist) as job:
         if job.needed:
-            job.finish(lambda: index.save(train.database(), job.path, seed))
+            index.build(job, train.database, seed, workers)
 
 
 class Searcher:
@@ -44,12 +46,14 @@ class Searcher:
         self.index, self._chunks = index, train.chunks
         index.load(train.database(), folder, store.open_folder(folder, INDEX, VERSION).summary)
 
-    def __call__(self, queries: Queries, k: int, groups: np.ndarray | None = None) -> Found:
+    def __call__(
+        self, queries: Queries, k: int, groups: np.ndarray | None = None, own_rows: np.ndarray | None = None
+    ) -> Found:
         def allowed(numbers: np.ndarray, rows: np.ndarray) -> np.ndarray:
             has_text = self._chunks.text_lengths(rows) > 0
             return has_text if groups is None else has_text & (self._chunks.groups(rows) != groups[numbers, None])
 
-        return search_allowed(self.index, len(self._chunks), queries, k, allowed)
+        return search_allowed(self.index, len(self._chunks), queries, k, allowed, own_rows)
 
 
 def build_neighbors(
@@ -60,7 +64,8 @@ def build_neighbors(
     out: Path,
     num_neighbors: int,
     *,
-    workers: int,
+    workers: int | None,
+    device: str,
     overwrite: bool,
     assist: bool,
 ) -> None:
@@ -76,7 +81,11 @@ def build_neighbors(
         size = len(side.chunks) * stored * (4 + np.dtype(dtype).itemsize)
         store.require_space(out, int(size * (1 + left)), "Finding neighbours")
         setup = partial(_ShardWriter, index, index_folder, train, side, stored, dtype)
-        launch.run_shards(job, count, setup, workers=workers, description="Finding neighbours")
+        device = index.placed(device, len(train.chunks))
+        workers = workers or (1 if device == "cuda" else index.default_workers(len(side.chunks)))
+        if device == "cuda":
+            launch.resolve_device(device, workers)
+        launch.run_shards(job, count, setup, workers=workers, device=device, description="Finding neighbours")
 
         def merge() -> dict[str, Any]:
             for name, kind in (("ids.npy", dtype), ("scores.npy", np.float32)):
@@ -89,7 +98,8 @@ def build_neighbors(
 
 
 class _ShardWriter:
-    def __init__(self, index: Index, folder: Path, train: Side, side: Side, k: int, dtype: Any, _device: str) -> None:
+    def __init__(self, index: Index, folder: Path, train: Side, side: Side, k: int, dtype: Any, device: str) -> None:
+        index.device = device
         self._search = Searcher(index, folder, train)
         self._chunks, self._vectors, self._k, self._dtype = side.chunks, side.database().vectors, k, dtype
 
@@ -102,7 +112,10 @@ class _ShardWriter:
             self._chunks.texts(asked) if index.uses_texts else None,
         )
         scores, ids = np.full((len(rows), self._k), -np.inf, np.float32), np.full((len(rows), self._k), -1, self._dtype)
-        scores[has_text], ids[has_text] = self._search(queries, self._k, self._chunks.groups(asked))
+        documents = self._chunks.documents[self._chunks.owners[asked]]
+        scores[has_text], ids[has_text] = self._search(
+            queries, self._k, documents["group"], documents["end"] - documents["start"]
+        )
         np.save(folder / "ids.npy", ids)
         np.save(folder / "scores.npy", scores)
         return [int(count) for count in np.bincount((ids[has_text] >= 0).sum(1), minlength=self._k + 1)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -23,15 +24,16 @@ _CHUNKS_AT_ONCE = 256
 
 
 class Place(NamedTuple):
-    """A chunk of a sample: ``retro.browse(*place)`` opens it."""
+    """A chunk of a sample: ``retro.browse(place)`` opens it."""
 
     sample_id: int
     chunk_id: int
     data_key: str
 
 
-class Passages(NamedTuple):
-    """A database chunk, perhaps beside another: ``retro.browse(examples=[passages])`` opens them."""
+@dataclass(frozen=True)
+class Passages:
+    """A database chunk, perhaps beside another: ``retro.browse(passages)`` opens them."""
 
     chunk: int
     other: int = -1
@@ -103,6 +105,7 @@ class Survey:
     backend: Backend
     k: int
     chance: np.random.Generator | None = None
+    _unread: tuple[str, int] = ("train", 0)
     _rows: list[pd.DataFrame] = field(default_factory=list)
     _ids: list[np.ndarray] = field(default_factory=list)
     _sources: Counter[tuple[str, str]] = field(default_factory=Counter)
@@ -114,15 +117,18 @@ class Survey:
             ids, scores = batch.stack("neighbors")[:, :, : self.k], batch.stack("scores")[:, :, 0]
             if self.chance is not None:
                 ids, scores = self.chance.integers(backend.num_chunks, size=ids.shape), np.full_like(scores, np.nan)
+                if split == "train":  # As in a search, nothing comes from the sample's own documents.
+                    for sample, drawn in zip(batch.samples, ids, strict=True):
+                        chunks = backend.chunks(drawn)
+                        drawn[(chunks.dataset == sample.dataset) & np.isin(chunks.document, sample.doc_ids)] = -1
             found = retrieve(backend, ids)
             self._rows.append(_overlap_rows(backend, batch, found, scores))
             self._ids.append(ids[batch.stack("mask")[:, :-1, 0]])
             for sample, sources, real in zip(batch.samples, found.dataset, ids >= 0, strict=True):
                 for source, count in enumerate(np.bincount(sources[real]).tolist()):
                     self._sources[backend.dataset_name(split, sample.dataset), backend.datasets[source][1]] += count
-        if unread and len(unread) == len(numbers):
-            backend.sample(split, next(iter(unread)))
         if unread:
+            self._unread = split, next(iter(unread))
             warnings.warn(f"Left out {len(unread):,} {split} samples: {next(iter(unread.values()))}", stacklevel=3)
         return self
 
@@ -130,6 +136,8 @@ class Survey:
     def chunks(self) -> pd.DataFrame:
         import pandas as pd
 
+        if not self._rows:
+            self.backend.sample(*self._unread)  # Raises the reason.
         return pd.concat(self._rows, ignore_index=True)
 
     @property
@@ -170,10 +178,16 @@ def check_same_chunks(first: Backend, second: Backend) -> None:
     def shape(backend: Backend) -> tuple[object, ...]:
         counts = [backend.num_samples(split) for split in backend.splits]
         probes = backend.chunks(sample_rows(backend.num_chunks, 64, 0)).tokens
-        asked = [backend.sample(split, backend.num_samples(split) - 1).tokens.tobytes() for split in backend.splits]
-        return backend.chunk_length, backend.seq_length, backend.num_chunks, counts, probes.tobytes(), asked
+        return backend.chunk_length, backend.seq_length, backend.num_chunks, counts, probes.tobytes()
 
-    if shape(first) != shape(second):
+    def same_samples(split: str) -> bool:
+        for number in sample_rows(first.num_samples(split), 8, 0).tolist():
+            with suppress(Damaged, NotFound):
+                if not np.array_equal(first.sample(split, number).tokens, second.sample(split, number).tokens):
+                    return False
+        return True
+
+    if shape(first) != shape(second) or not all(map(same_samples, first.splits)):
         raise InvalidValue(
             f"{first.path} and {second.path} do not hold the same chunks and samples; build both from one corpus, with "
             "the same chunk_length, seq_length, split and seed."

@@ -25,7 +25,17 @@ from typing import Any
 import filelock
 
 from workbench.errors import Conflict, Damaged, InvalidValue, WorkbenchError, check_bool
-from workbench.store.files import StrPath, as_path, checksum, read_json, require_space, sync, to_json, write_json
+from workbench.store.files import (
+    StrPath,
+    as_path,
+    check_not_in_megatron_directory,
+    checksum,
+    read_json,
+    require_space,
+    sync,
+    to_json,
+    write_json,
+)
 from workbench.store.folder import MANIFEST, STAGING, Folder, is_result, read_manifest
 
 _LOCK = ".lock"
@@ -71,6 +81,7 @@ def refuse_changed(root: Path, differences: list[str], state: str = "a result") 
 @contextmanager
 def writer_lock(root: Path) -> Iterator[None]:
     """Create ``root`` and be its only writer. The operating system frees the lock of a killed process."""
+    check_not_in_megatron_directory(root)
     lock = filelock.FileLock(root / _LOCK, timeout=1)
     try:
         root.mkdir(parents=True, exist_ok=True)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import json
+import mmap
 import os
 import shutil
 import uuid
+import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ from workbench.errors import Damaged, InvalidValue, NotFound, WorkbenchError
 StrPath = str | os.PathLike[str]
 
 _REMEMBER_ABOVE_BYTES = 64 << 20
+_RANDOMLY_READ: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
 def as_path(name: str, value: object) -> Path:
@@ -84,6 +87,23 @@ def load_array(path: Path) -> np.ndarray:
     return array
 
 
+def expect_random_reads(*arrays: np.ndarray) -> None:
+    """Stop the kernel reading megabytes ahead of each row that is touched in these memory maps."""
+    for array in arrays:
+        owner: Any = array
+        while isinstance(owner, np.ndarray):
+            owner = owner.base
+        if isinstance(owner, mmap.mmap):
+            owner.madvise(mmap.MADV_RANDOM)
+            _RANDOMLY_READ.add(owner)
+
+
+def release_read_pages() -> None:
+    """Keep those maps from piling up in this process's resident memory. Their pages stay in the page cache."""
+    for mapped in list(_RANDOMLY_READ):
+        mapped.madvise(mmap.MADV_DONTNEED)
+
+
 def fingerprint(*values: object) -> str:
     """A 128-bit digest of arrays, bytes and JSON values. It detects change, not forgery."""
     digest = xxhash.xxh3_128()
@@ -122,6 +142,17 @@ def fingerprint_file(path: Path) -> str:
         return _remembered_checksum(path, (state.st_size, state.st_mtime_ns, state.st_ctime_ns, state.st_ino))
     except OSError as error:
         raise NotFound(f"{path} cannot be read ({error.strerror}); check the path and its permissions.") from None
+
+
+def check_not_in_megatron_directory(path: Path) -> None:
+    """Its files cost thousands of GPU hours, and a manifest of ours would hide them."""
+    for folder in (path.resolve(), *path.resolve().parents):
+        for settings in (folder / "args.json", folder / "config.json"):
+            with suppress(OSError), settings.open("rb") as file:
+                if b'"retro_gpt_chunk_length"' in file.read(1 << 20):
+                    raise InvalidValue(
+                        f"{folder} is a Megatron directory, which is never written to; put {path.name} elsewhere."
+                    )
 
 
 def require_space(folder: Path, size: int, what: str) -> None:

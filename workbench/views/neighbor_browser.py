@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import random
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -40,7 +39,7 @@ class NeighborBrowser(Page):
     chunk_id = state(traitlets.Any(0))
     num_neighbors = state(traitlets.Any(4))
     sort_by = state(traitlets.Any("score"))
-    query = state(traitlets.Unicode())
+    query = state(traitlets.Any(""))
     opened = state(traitlets.Any(None, allow_none=True))
     min_run = state(traitlets.Any(4))
     _tour = state(traitlets.Any(None, allow_none=True))  # A label, and the places that Previous and Next walk through.
@@ -65,7 +64,7 @@ class NeighborBrowser(Page):
         self._on_screen: list[int] = []
         self._marks = None
         if marks is not None:
-            self._backend.check_writable(file := store.as_path("marks", marks))
+            store.check_not_in_megatron_directory(file := store.as_path("marks", marks))
             self._marks = Marks(file)
         if beside is not None:
             self._names = retro._names_beside(beside)
@@ -73,6 +72,10 @@ class NeighborBrowser(Page):
         super().__init__(data_key=data_key, sample_id=sample_id, chunk_id=chunk_id, num_neighbors=num_neighbors)
         if examples is not None:
             self.show_chunks(examples, "Examples")
+
+    @traitlets.validate("query")
+    def _as_text(self, proposal: Any) -> str:
+        return "" if proposal.value is None else str(proposal.value)
 
     @traitlets.validate("data_key", "sample_id", "chunk_id", "num_neighbors", "sort_by", "opened", "min_run")
     def _check(self, proposal: Any) -> Any:
@@ -172,11 +175,6 @@ class NeighborBrowser(Page):
     def _on_comment(self, value: list[str]) -> None:
         self.mark(int(value[0]), self._marks_file.get(self._pair(int(value[0])))[0], value[1])
 
-    def save_html(self, path: store.StrPath) -> Path:
-        """Save what is shown as one file that needs neither Python nor a network."""
-        self._backend.check_writable(store.as_path("path", path))
-        return super().save_html(path)
-
     def _on_step(self, value: str) -> None:
         if self._tour:
             self._go(self._stop + int(value))
@@ -254,7 +252,7 @@ class NeighborBrowser(Page):
         if self.query.strip():
             return self._search_results()
         if self._passages is not None:
-            return self._banner() + self._database_chunks(*self._passages)
+            return self._banner() + self._database_chunks(self._passages.chunk, self._passages.other)
         try:
             sample = self._retro._sample(self.data_key, self.sample_id)
         except (Damaged, NotFound) as error:  # The samples around it can still be read.
@@ -263,13 +261,16 @@ class NeighborBrowser(Page):
         comparison = self._compare(self._backend, sample)
         cards = self._cards(comparison, min(self.num_neighbors, self._backend.num_neighbors), sample)
         if self._beside is not None:
-            other = self._beside._sample(self.data_key, self.sample_id)
-            theirs = self._compare(self._beside._backend, other)
             shown, slots = self._on_screen, min(self.num_neighbors, self._beside.num_neighbors)
-            columns = zip(self._names, (cards, self._cards(theirs, slots, other)), strict=True)
+            try:
+                other = self._beside._sample(self.data_key, self.sample_id)
+                comparison.include(theirs := self._compare(self._beside._backend, other))
+                their_cards = self._cards(theirs, slots, other)
+            except (Damaged, NotFound) as error:
+                their_cards = tag("div", text(error), class_="wb-error")
+            columns = zip(self._names, (cards, their_cards), strict=True)
             cards = tag("div", *(tag("div", heading(title(name)), body) for name, body in columns), class_="wb-columns")
             self._on_screen = shown
-            comparison.include(theirs)
         sides = (self._side(sample, comparison, side) for side in (0, 1))
         asked = tag("div", tag("div", *sides, class_="wb-pair"), class_="wb-card wb-asked")
         return self._banner() + self._strip(sample) + asked + legend(self.min_run, True) + cards

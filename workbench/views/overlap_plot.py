@@ -16,13 +16,10 @@ def plot_overlaps(retro: RetroInspector, ax: Any, k: int, limit: int | None) -> 
     ax = ax or plt.subplots(figsize=(7, 3.4), layout="constrained")[1]
     found, chance = (retro.overlaps(k=k, limit=limit, random_neighbors=random) for random in (False, True))
     lengths = np.arange(1, retro.chunk_length + 1)
-    for column, label, colour, dashes in (
-        (found["overlap"], "the chunk, with its neighbours", "#e09410", "-"),
-        (found["next_overlap"], "the next chunk, with those neighbours", "#2d8ae0", "-"),
-        (chance["overlap"], "the chunk, with random chunks", "#808080", "--"),
-    ):
-        shares = 100 * (column.to_numpy()[:, None] >= lengths).mean(0)
-        ax.plot(lengths, shares, label=label, color=colour, linestyle=dashes)
+    for column, label, colour in (("overlap", "the chunk", "#e09410"), ("next_overlap", "the next chunk", "#2d8ae0")):
+        for table, source, dashes in ((found, "neighbours", "-"), (chance, "random chunks", ":")):
+            shares = 100 * (table[column].to_numpy()[:, None] >= lengths).mean(0)
+            ax.plot(lengths, shares, label=f"{label}, with {source}", color=colour, linestyle=dashes)
     ax.set(xlabel="Shared run (tokens)", ylabel="Chunks with a run this long (%)", xlim=(1, lengths[-1]), ylim=(0, 102))
     ax.spines[["top", "right"]].set_visible(False)
     ax.legend(frameon=False)

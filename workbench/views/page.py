@@ -61,6 +61,7 @@ class Page(anywidget.AnyWidget):
     def _draw(self) -> None:
         overview, body = self._overview(), self._body()
         self._content = overview + body
+        store.release_read_pages()
         alert = tag("div", text(self.error), class_="wb-error", role="alert") if self.error else ""
         self._html = overview + tag("div", self._toolbar(), class_="wb-toolbar") + alert + body
 
@@ -130,6 +131,7 @@ class Page(anywidget.AnyWidget):
     def save_html(self, path: store.StrPath) -> Path:
         """Save what is shown as one file that needs neither Python nor a network."""
         file = store.as_path("path", path)
+        store.check_not_in_megatron_directory(file)
         head = '<!doctype html><meta charset="utf-8">' + tag("title", text(repr(self)))
         try:
             with store.atomic_write(file) as temporary:

@@ -35,10 +35,10 @@ class Statistics(NeighborBrowser):
         # Bin b holds b/16 < r <= (b + 1)/16, as results are reported for "r at most alpha".
         self._bins = np.maximum(np.ceil(self.chunks["r"].to_numpy() * _BINS).astype(int) - 1, 0)
         self._scatter = self._draw_scatter()
-        super().__init__(retro, int(self.chunks["sample_id"][0]), 0, "train", 3, **options)
+        super().__init__(retro, int(self.chunks["sample_id"][0]), 0, self.chunks["data_key"][0], 3, **options)
 
     def _bar_label(self, split: str, index: int) -> str:
-        start = f"above {index / _BINS:.2f}" if index else "from 0"
+        start = f"above {index / _BINS:.2f}, up" if index else "from 0"
         return f"{split.capitalize()} chunks with r(C) {start} to {(index + 1) / _BINS:.2f}"
 
     def _on_bar(self, value: str) -> None:
@@ -120,7 +120,7 @@ class Statistics(NeighborBrowser):
         return _panel("Most retrieved", f"among the first {self._k} neighbours", "".join(rows))
 
     def _overview(self) -> str:
-        panels = [*map(self._histogram, self._backend.splits), self._scatter, self._hubs()]
+        panels = [*map(self._histogram, self.chunks["data_key"].unique()), self._scatter, self._hubs()]
         if self.sources.size > 1:
             panels.append(self._sources())
         explanation = note(

@@ -43,11 +43,6 @@ def _walk(folder: Path, any_suffix: bool) -> list[Path]:
         folders[:] = sorted(name for name in folders if name[0] != "." and not store.is_result(Path(parent, name)))
         files += [Path(parent, name) for name in names if name[0] != "."]
     others = {file for file in files if not any_suffix and _uncompressed(file).suffix.lower() not in _SUFFIXES}
-    if len(others) == len(files):
-        raise NotFound(
-            f"{folder} holds no file that ends in {', '.join(_SUFFIXES)}; check the path, or pass format='text' to "
-            "read every file."
-        )
     if others:
         warnings.warn(
             f"Left out {len(others):,} file(s) of unknown type in {folder}, such as {min(others).name}; name them, or "
@@ -70,14 +65,20 @@ def find_files(source: object, options: Options) -> list[Path]:
         else:
             pattern = os.path.expanduser(os.fspath(entry))
             matches = sorted(store.as_path("source", match) for match in glob.glob(pattern, recursive=True))
-            matches = [match for match in matches if match.is_file()] or matches
-            matches = [match for match in matches if not store.is_result(match.parent)]
+            if "**" in pattern:  # It has matched the folders' files too.
+                matches = [match for match in matches if match.is_file()] or matches
+            matches = [match for match in matches if not any(map(store.is_result, (match, match.parent)))]
         if not matches:
             raise NotFound(f"source={os.fspath(entry)[:300]!r} matches no file; check the path or the pattern.")
         for match in matches:
             if store.is_result(match):
                 raise InvalidValue(f"{match} holds a result of the workbench, not text; open it with Corpus.open.")
             files += _walk(match, options.format is not None) if match.is_dir() else [match]
+    if not files:
+        raise NotFound(
+            f"source={source!r:.300} holds no file that ends in {', '.join(_SUFFIXES)}; check the path, or pass "
+            "format='text' to read every file."
+        )
     return list(dict.fromkeys(files))
 
 

@@ -31,20 +31,22 @@ class TextReader(StreamReader):
         if self._mode == "auto":
             self._mode = "title" if self._pattern or _WIKITEXT_START.match(self.head) else "file"
 
-    def _title_at(self, lines: list[str], index: int) -> str | None:
-        if self._pattern is not None:
-            match = self._pattern.match(lines[index])
-            return match and ((match[1] or "") if self._pattern.groups else lines[index]).strip()
-        if self._markdown:
-            match = (lines[index].startswith("# ") and _MARKDOWN_TITLE.match(lines[index])) or None
-            title = match and match[2]
-        else:
-            match = _WIKITEXT_TITLE.match(lines[index])
-            title = match and match[1]
-        # Formulas and comments in code look like titles too, but do not stand between blank lines.
-        if title and not "".join(lines[max(0, index - 1) : index] + lines[index + 1 : index + 2]).strip():
-            return title.strip()
-        return None
+    def _titles(self, lines: list[str]) -> dict[int, str]:
+        """The title lines, by their place. A block always starts outside a code fence."""
+        found, fenced = {}, False
+        for index, line in enumerate(lines):
+            if self._pattern is not None:
+                if match := self._pattern.match(line):
+                    found[index] = ((match[1] or "") if self._pattern.groups else line).strip()
+            elif self._markdown:
+                fenced ^= line.startswith(("```", "~~~"))
+                if not fenced and line.startswith("# ") and (match := _MARKDOWN_TITLE.match(line)):
+                    found[index] = match[2].strip()
+            elif match := _WIKITEXT_TITLE.match(line):
+                around = lines[max(0, index - 1) : index] + lines[index + 1 : index + 2]
+                if not "".join(around).strip():  # Formulas look like titles too, but do not stand between blank lines.
+                    found[index] = match[1].strip()
+        return found
 
     def cut(self, data: bytes, line: int) -> int:
         end = super().cut(data, line)
@@ -52,10 +54,11 @@ class TextReader(StreamReader):
             return end if self._mode == "line" else 0
         lines = data[:end].decode(errors="surrogateescape").split("\n")[:-1]
         plain = [text.removesuffix("\r") for text in lines]
-        for index in range(len(lines) - 2, 0, -1):
-            if not plain[index].strip() if self._mode == "block" else self._title_at(plain, index) is not None:
-                return end - len("\n".join(lines[index:]).encode(errors="surrogateescape")) - 1
-        return 0
+        starts = (
+            [n for n, text in enumerate(plain) if not text.strip()] if self._mode == "block" else self._titles(plain)
+        )
+        last = max((index for index in starts if index < len(lines) - 1), default=0)
+        return last and end - len("\n".join(lines[last:]).encode(errors="surrogateescape")) - 1
 
     def parse(self, text: str, line: int) -> Records:
         if self._mode == "file":
@@ -72,7 +75,7 @@ class TextReader(StreamReader):
                 if end > before + 1:
                     documents.append((line + before + 1, self._stem, "\n".join(lines[before + 1 : end])))
             return _records(documents)
-        titles = {index: title for index in range(len(lines)) if (title := self._title_at(lines, index)) is not None}
+        titles = self._titles(lines)
         for start, end in zip([-1, *titles], [*titles, len(lines)], strict=True):
             filled = [index for index in range(start + 1, end) if lines[index].strip()]
             if filled or start >= 0:

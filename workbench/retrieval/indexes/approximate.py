@@ -4,33 +4,64 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from workbench import launch
+from workbench import launch, store
 from workbench.errors import Damaged, InvalidValue
 from workbench.retrieval.blocks import sample_rows
-from workbench.retrieval.indexes.base import Database, Found, Index, Queries, rerank
+from workbench.retrieval.indexes.base import Database, Found, Index, Queries, RescoredIndex
 from workbench.retrieval.indexes.exact import RecallTest
 
-_FILE = "index.faiss"
+_FILE, _LISTS = "index.faiss", "index.lists"
+_AUTOMATIC = "approximate"
 _TARGET_RECALL = 0.96
 _ROWS_AT_ONCE = 1 << 16
+SHARD_ROWS = 1 << 19
+_MOST_SHARDS = 512  # The merge maps every shard at once.
+_FLAT_QUANTIZER_ROWS = 20_000_000
 
 
 def automatic_factory(rows: int) -> str:
-    return f"IVF{2 ** round(math.log2(2 * math.sqrt(rows)))},SQ8"
+    """The name under which the choice waits for the vectors' dimension."""
+    return _AUTOMATIC
 
 
-class FaissIndex(Index):
+def choose_factory(rows: int, dim: int, memory: int) -> str:
+    """A byte for each dimension while that fits in half of ``memory``; then at most 64 bytes for each vector."""
+    lists = 2 ** max(0, round(math.log2(2 * math.sqrt(rows))))
+    if rows <= _FLAT_QUANTIZER_ROWS and rows * (dim + 8) <= memory / 2:
+        return f"IVF{lists},SQ8"
+    size = 2 ** int(math.log2(max(1, min(64, dim // 4))))
+    while size > 32 and rows * (size + 8) > memory / 2:
+        size //= 2
+    return f"OPQ{size}_{min(4 * size, dim)},IVF{lists}_HNSW32,PQ{size}"
+
+
+class FaissIndex(RescoredIndex):
     def __init__(self, factory: str) -> None:
         self.name = factory
+        self._use(factory)
+
+    def _use(self, factory: str) -> None:
+        self._factory = factory
         lists = re.search(r"IVF(\d+)", factory)
         self._lists = int(lists[1]) if lists else 0
         codes = re.search(r"(?<!O)PQ\d+(?:x(\d+))?", factory)
         self._centroids = max(self._lists, 2 ** int(codes[1] or 8) if codes else 0, 256 * ("OPQ" in factory))
+
+    def _choose(self, vectors: np.ndarray) -> str:
+        import psutil
+
+        return (
+            choose_factory(len(vectors), vectors.shape[1], psutil.virtual_memory().total)
+            if self.name == _AUTOMATIC
+            else self.name
+        )
 
     def unloaded(self) -> Index:
         return FaissIndex(self.name)
@@ -42,17 +73,19 @@ class FaissIndex(Index):
         import faiss
 
         # faiss's LSH compares codes by Hamming distance, and refuses another metric.
-        metric = faiss.METRIC_L2 if "LSH" in self.name else faiss.METRIC_INNER_PRODUCT
-        return faiss.index_factory(dim, self.name, metric)
+        metric = faiss.METRIC_L2 if "LSH" in self._factory else faiss.METRIC_INNER_PRODUCT
+        return faiss.index_factory(dim, self._factory, metric)
 
     def _refusal(self, error: Exception) -> InvalidValue:
         reason = re.split(r":\d+: ", str(error))[-1].strip()
         return InvalidValue(
-            f"index={self.name!r} cannot be built ({reason}); give 'auto', 'exact', 'bm25', or a faiss factory string "
-            "that suits the vectors, such as 'IVF256,Flat'."
+            f"index={self.name!r} cannot be built ({reason}); give 'auto', 'exact', 'bm25', 'lsh', 'hybrid', or a "
+            "faiss factory string that suits the vectors, such as 'IVF256,Flat'."
         )
 
     def check(self, rows: int) -> None:
+        if self.name == _AUTOMATIC:
+            return
         try:
             self._create(768)
         except RuntimeError as error:
@@ -64,66 +97,135 @@ class FaissIndex(Index):
                 "use fewer clusters or codes, or index='auto'."
             )
 
-    def save(self, database: Database, folder: Path, seed: int) -> dict[str, Any]:
-        import faiss
-
-        vectors = self._vectors = database.vectors
+    def _trained(self, vectors: np.ndarray, seed: int) -> Any:
         try:
-            index = self._index = self._create(vectors.shape[1])
+            index = self._create(vectors.shape[1])
             if not index.is_trained:
                 _quieten(index)
                 rows = sample_rows(len(vectors), max(20_000, 48 * self._centroids), seed)
                 index.train(np.asarray(vectors[rows], np.float32))
-            with launch.progress(len(vectors), "Indexing", "row") as bar:
-                for start in range(0, len(vectors), _ROWS_AT_ONCE):
-                    block = np.asarray(vectors[start : start + _ROWS_AT_ONCE], np.float32)
-                    index.add(block)
-                    bar.update(len(block))
         except RuntimeError as error:
             raise self._refusal(error) from None
-        with (folder / _FILE).open("wb") as file:
-            faiss.write_index(index, faiss.PyCallbackIOWriter(file.write))
-        return self._tune(RecallTest(vectors, seed))
+        return index
 
-    def _tune(self, test: RecallTest) -> dict[str, Any]:
+    def save(self, database: Database, folder: Path, seed: int) -> dict[str, Any]:
+        vectors = self._vectors = database.vectors
+        self._use(self._choose(vectors))
+        index = self._index = self._trained(vectors, seed)
+        store.require_space(folder, len(vectors) * _row_bytes(index), "Indexing")
+        with launch.progress(len(vectors), "Indexing", "row") as bar:
+            for start in range(0, len(vectors), _ROWS_AT_ONCE):
+                index.add(block := np.asarray(vectors[start : start + _ROWS_AT_ONCE], np.float32))
+                bar.update(len(block))
+        _write(index, folder / _FILE)
+        return self._tune(database, seed)
+
+    def build(self, job: store.Build, database: Callable[[], Database], seed: int, workers: int | None) -> None:
+        """Inverted lists are trained once, filled shard by shard, and merged into one file that is searched mapped."""
+        vectors = self._vectors = database().vectors
+        job.step("choice", lambda _: self._choose(vectors))  # Every node and attempt must make the same one.
+        self._use(job.result("choice"))
+        size = max(SHARD_ROWS, -(-len(vectors) // _MOST_SHARDS))
+        if len(vectors) <= size or not self._lists or re.search(r"fs|RFlat|Refine|IDMap|\+", self._factory):
+            super().build(job, database, seed, workers)
+            return
+        job.step("trained", lambda folder: _write(self._trained(vectors, seed), folder / _FILE))
+        trained, count = job.step_path("trained") / _FILE, -(-len(vectors) // size)
+        left = sum(not job.is_done(launch.shard_name(shard)) for shard in range(count)) / count
+        store.require_space(job.root, int(len(vectors) * _row_bytes(_read(trained)) * (1 + left)), "Indexing")
+        add = partial(_add_shard, trained, database, size)
+        launch.run_shards(job, count, lambda _: add, workers=workers or 1, description="Indexing")
+
+        def merge() -> dict[str, Any]:
+            from faiss.contrib.ondisk import merge_ondisk
+
+            shards = [str(job.step_path(launch.shard_name(shard)) / _FILE) for shard in range(count)]
+            merge_ondisk(index := _read(trained), shards, str(job.path / _LISTS))
+            if index.ntotal != len(vectors):
+                raise Damaged(f"The index shards in {job.path} hold {index.ntotal:,} rows; delete it, and run again.")
+            _write(index, job.path / _FILE)
+            self._index = _read(job.path / _FILE)
+            return self._tune(database(), seed)
+
+        job.finish(merge)
+
+    def _tune(self, database: Database, seed: int) -> dict[str, Any]:
         """Search more widely until the target is met, or nothing is left to widen."""
-        lossy = bool(re.search(r"PQ|LSH|SQ[46]|PCA|RQ|RaBitQ", self.name))
-        effort = 1.0
+        test, effort = RecallTest(database.vectors, seed, getattr(database.blocks, "groups", None)), 1.0
         while True:
-            steps = math.ceil(effort)
-            settings = {"candidates": min(32, 2 + steps // 2) if lossy else 1}
-            if self._lists:
-                settings["nprobe"] = min(steps, self._lists)
-            if "HNSW" in self.name:
-                settings["quantizer_efSearch" if self._lists else "efSearch"] = max(32, 4 * steps)
-            self._apply(settings)
+            self._effort = math.ceil(effort)
             recall = test(self)
-            if recall >= _TARGET_RECALL or steps >= max(self._lists, 64):
-                return {"recall": recall, "settings": settings}
-            effort = max(effort * 1.4, steps + 1)
-
-    def _apply(self, settings: dict[str, int]) -> None:
-        import faiss
-
-        self._candidates = settings["candidates"]
-        for name, value in settings.items():
-            if name != "candidates":
-                faiss.ParameterSpace().set_index_parameter(self._index, name, value)
+            if recall >= _TARGET_RECALL or self._effort >= max(self._lists, 64):
+                return {"factory": self._factory, "recall": recall, "effort": self._effort}
+            effort = max(effort * 1.3, self._effort + 1)
 
     def load(self, database: Database, folder: Path, summary: dict[str, Any]) -> None:
+        self._vectors, self._index = database.vectors, _read(folder / _FILE, mapped=True)
+        self._use(summary["factory"])
+        self._effort = summary["effort"]
+
+    def shortlist(self, k: int) -> int:
+        lossy = re.search(r"PQ|LSH|SQ[46]|PCA|RQ|RaBitQ", self._factory)
+        return k * min(32, 2 + self._effort // 2) if lossy else super().shortlist(k)
+
+    def propose(self, queries: Queries, count: int) -> Found:
+        """Many rows are asked for when the nearest lists are full of a query's own document, so more lists are read."""
+        vectors = np.ascontiguousarray(queries.vectors, np.float32)
+        effort = self._effort + 2 * count * self._lists // len(self._vectors)
+        scores, rows = self._search(vectors, count, effort)
+        while effort < self._lists and len(short := np.flatnonzero(rows[:, -1] < 0)):
+            effort *= 4
+            scores[short], rows[short] = self._search(vectors[short], count, effort)
+        return scores, rows
+
+    def _search(self, vectors: np.ndarray, count: int, effort: int) -> Found:
         import faiss
 
-        self._vectors = database.vectors
-        try:
-            self._index = faiss.read_index(str(folder / _FILE), faiss.IO_FLAG_MMAP_IFC | faiss.IO_FLAG_READ_ONLY)
-        except RuntimeError as error:
-            raise Damaged(f"{folder / _FILE} cannot be read ({error}); build again with overwrite=True.") from None
-        self._apply(summary["settings"])
+        settings = {"nprobe": min(effort, self._lists)} if self._lists else {}
+        if "HNSW" in self._factory:
+            settings |= (
+                {"quantizer_efSearch": max(32, 4 * effort)} if self._lists else {"efSearch": 2 * count + 4 * effort}
+            )
+        for name, value in settings.items():
+            faiss.ParameterSpace().set_index_parameter(self._index, name, value)
+        scores, rows = self._index.search(vectors, count)
+        return scores, rows
 
-    def search(self, queries: Queries, k: int) -> Found:
-        vectors = np.ascontiguousarray(queries.vectors, np.float32)
-        _, rows = self._index.search(vectors, min(k * self._candidates, len(self._vectors)))
-        return rerank(self._vectors, vectors, rows, k)
+
+def _write(index: Any, path: Path) -> None:
+    import faiss
+
+    with path.open("wb") as file:  # Through Python, so that a full disk is an OSError.
+        faiss.write_index(index, faiss.PyCallbackIOWriter(file.write))
+
+
+def _read(path: Path, *, mapped: bool = False) -> Any:
+    import faiss
+
+    on_disk = path.with_name(_LISTS).exists()
+    flags = faiss.IO_FLAG_ONDISK_SAME_DIR if on_disk else faiss.IO_FLAG_MMAP_IFC if mapped else 0
+    try:
+        index = faiss.read_index(str(path), flags and flags | faiss.IO_FLAG_READ_ONLY)
+    except RuntimeError as error:
+        raise Damaged(f"{path} cannot be read ({error}); build again with overwrite=True.") from None
+    if on_disk:
+        faiss.downcast_InvertedLists(faiss.extract_index_ivf(index).invlists).prefetch_nthread = 0
+    return index
+
+
+def _row_bytes(index: Any) -> int:
+    try:
+        return int(index.sa_code_size()) + 8
+    except RuntimeError:  # A graph index has no codes of its own: whole vectors, and links.
+        return 4 * int(index.d) + 256
+
+
+def _add_shard(trained: Path, database: Callable[[], Database], size: int, shard: int, folder: Path) -> None:
+    index, vectors = _read(trained), database().vectors[: (shard + 1) * size]
+    for start in range(shard * size, len(vectors), _ROWS_AT_ONCE):
+        block = np.asarray(vectors[start : start + _ROWS_AT_ONCE], np.float32)
+        index.add_with_ids(block, start + np.arange(len(block)))
+    _write(index, folder / _FILE)
 
 
 def _quieten(index: Any) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from workbench import store
 from workbench.retrieval.blocks import Blocks
 
 Found = tuple[np.ndarray, np.ndarray]  # Scores and rows, (query, k), best first. A missing row is -1.
@@ -46,6 +47,8 @@ class Index:
     name: str
     uses_vectors = True
     uses_texts = False
+    device = "cpu"
+    opaque = False  # Whether it can change without its name changing.
 
     def check(self, rows: int) -> None:
         """Refuse a database of this size, before any work."""
@@ -54,11 +57,30 @@ class Index:
         """Build into ``folder``. Returns a JSON summary, which has ``recall`` if the index is approximate."""
         return {}
 
+    def build(self, job: store.Build, database: Callable[[], Database], seed: int, workers: int | None) -> None:
+        """``save`` as a resumable build. ``database`` is picklable, for an index that spreads the work."""
+        job.finish(lambda: self.save(database(), job.path, seed))
+
+    def placed(self, device: str, rows: int) -> str:
+        """Where searching a database of ``rows`` should run, given what the user asked for."""
+        return "cpu"
+
     def load(self, database: Database, folder: Path, summary: dict[str, Any]) -> None:
         raise NotImplementedError
 
     def search(self, queries: Queries, k: int) -> Found:
         raise NotImplementedError
+
+    def shortlist(self, k: int) -> int:
+        """How many proposals ``settle`` needs to choose ``k``."""
+        return k
+
+    def propose(self, queries: Queries, count: int) -> Found:
+        """Roughly the best rows, cheaply. It gives -1 only when there are no more."""
+        return self.search(queries, count)
+
+    def settle(self, queries: Queries, proposed: Found, k: int) -> Found:
+        return best_first(*proposed, k)
 
     def unloaded(self) -> Index:
         """The same index without what ``save`` or ``load`` put into memory, to send to workers."""
@@ -76,7 +98,11 @@ class Index:
 def best_first(scores: np.ndarray, rows: np.ndarray, k: int) -> Found:
     """The ``k`` best of each query's candidates, ties broken by row, padded with -1."""
     scores = np.where(rows >= 0, scores, -np.inf).astype(np.float32)
-    order = np.lexsort((rows, -scores), axis=1)[:, :k]
+    order = np.argsort(-scores, axis=1, kind="stable")
+    ranked = np.take_along_axis(scores, order, 1)
+    tied = np.flatnonzero(((ranked[:, 1:] == ranked[:, :-1]) & (ranked[:, 1:] > -np.inf)).any(1))
+    order[tied] = np.lexsort((rows[tied], -scores[tied]), axis=1)
+    order = order[:, :k]
     padding = ((0, 0), (0, k - order.shape[1]))
     return (
         np.pad(np.take_along_axis(scores, order, 1), padding, constant_values=-np.inf),
@@ -97,19 +123,48 @@ def rerank(vectors: np.ndarray, queries: np.ndarray, rows: np.ndarray, k: int) -
 
 
 def search_allowed(
-    index: Index, size: int, queries: Queries, k: int, allowed: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    index: Index,
+    size: int,
+    queries: Queries,
+    k: int,
+    allowed: Callable[[np.ndarray, np.ndarray], np.ndarray],
+    forbidden: np.ndarray | None = None,
 ) -> Found:
-    """The best ``k`` rows for which ``allowed(query numbers, rows)`` holds, asking for more until there are enough."""
+    """The best ``k`` rows for which ``allowed(query numbers, rows)`` holds, asking for more until there are enough.
+
+    ``forbidden`` estimates how many rows each query may not have, which saves rounds on long documents.
+    """
     scores, rows = np.full((len(queries), k), -np.inf, np.float32), np.full((len(queries), k), -1)
-    todo, fetch = np.arange(len(queries)), k + max(8, k // 2)
+    todo, needed = np.arange(len(queries)), index.shortlist(k)
+    fetch = needed + max(8, k // 2)
     if queries.vectors is not None and not index.uses_texts:
         todo = todo[queries.vectors.any(1)]  # A zero vector is equally near to everything.
     while len(todo):
         fetch, short = min(fetch, size), []
         for part in np.array_split(todo, min(len(todo), -(-len(todo) * fetch // _MOST_CANDIDATES))):
-            found_scores, found = index.search(queries.take(part), fetch)
-            kept = np.where((found >= 0) & allowed(part, np.maximum(found, 0)), found, -1)
-            scores[part], rows[part] = best_first(found_scores, kept, k)
-            short.append(part[(rows[part, -1] < 0) & (found >= 0).all(1) & (fetch < size)])
-        todo, fetch = np.concatenate(short), fetch * 4
+            found_scores, found = index.propose(queries.take(part), fetch)
+            usable = (found >= 0) & allowed(part, np.maximum(found, 0))
+            done = (usable.sum(1) >= needed) | (found < 0).any(1) | (fetch >= size)
+            short.append(part[~done])
+            first = np.argsort(~usable[done], axis=1, kind="stable")[:, :needed]
+            kept = np.take_along_axis(np.where(usable, found, -1)[done], first, 1)
+            proposed = np.take_along_axis(found_scores[done], first, 1), kept
+            scores[part[done]], rows[part[done]] = index.settle(queries.take(part[done]), proposed, k)
+        todo = np.concatenate(short)
+        fetch = max(4 * fetch, fetch + int(np.median(forbidden[todo])) if forbidden is not None and len(todo) else 0)
     return scores, rows
+
+
+class RescoredIndex(Index):
+    """An index whose proposals are scored exactly from the stored vectors."""
+
+    _vectors: Any
+
+    def shortlist(self, k: int) -> int:
+        return k + 4
+
+    def settle(self, queries: Queries, proposed: Found, k: int) -> Found:
+        return rerank(self._vectors, np.asarray(queries.vectors, np.float32), proposed[1], k)
+
+    def search(self, queries: Queries, k: int) -> Found:
+        return self.settle(queries, self.propose(queries, min(self.shortlist(k), len(self._vectors))), k)

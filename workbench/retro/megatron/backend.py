@@ -49,6 +49,7 @@ class MegatronBackend(Backend):
         weights, saved = settings.blend
         self._prefixes = [self._locate(str(PurePosixPath("data" if settings.core else "", p)), ".idx") for p in saved]
         self._data = [read_indexed(prefix) for prefix in self._prefixes]
+        store.expect_random_reads(*(array for data in self._data for array in (data.tokens, data.offsets)))
         self._read_infos(weights, saved)
         self._tokenizer = self._load_tokenizer() if tokenizer is None else Tokenizer.load(tokenizer)
         if self._tokenizer.eod_id is None:
@@ -268,9 +269,3 @@ class MegatronBackend(Backend):
             return facts | {"num_neighbors": self.num_neighbors}
         except WorkbenchError:
             return facts
-
-    def check_writable(self, file: Path) -> None:
-        if file.resolve().is_relative_to(self.path.resolve()):
-            raise InvalidValue(
-                f"{file} is inside a Megatron directory, which is never written to; choose another place."
-            )

@@ -75,6 +75,7 @@ class DatasetSamples:
             ):  # A cache only saves time, so one that is absent or cut short is passed over.
                 cached = _Indexes(*(np.asarray(store.load_array(file)) for file in files))
                 if cached.starts.shape == (len(cached.shuffle) + 1, 2) and len(cached.order) % len(self.documents) == 0:
+                    store.expect_random_reads(cached.order, cached.starts, cached.shuffle)
                     return cached
         return self._compute()
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from workbench import store
 from workbench.errors import Damaged, NotFound, WorkbenchError
 
 _BLOCK_NAME = re.compile(r"(\d+)-(\d+)\.hdf5")
@@ -29,6 +30,8 @@ class _Table:
         self.shape: tuple[int, int] = data.shape
         offset = data.id.get_offset()
         self._mapped = None if offset is None else np.asarray(np.memmap(path, data.dtype, "r", offset, data.shape))
+        if self._mapped is not None:
+            store.expect_random_reads(self._mapped)
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         if self._mapped is not None:
