@@ -155,6 +155,10 @@ def test_a_position_table_is_extended_by_repeating_its_trained_rows():
         (([[1, 2]],), "is list"),
         ((tokens(1, 0),), "at least one token"),
         ((tokens(1, 5), torch.ones(1, 4)), r"\(1, 4\).*\(1, 5\)"),
+        ((tokens(1, 2), [[1, 0]]), "mask of input_ids is list"),
+        ((tokens(1, 2), torch.ones(1, 2).numpy()), "mask of input_ids is ndarray"),
+        ((tokens(1, 2), None, [[1, 0]]), "token_type_ids is list"),
+        ((tokens(1, 2), None, torch.zeros(1, 2)), "token_type_ids is torch.float32"),
         ((tokens(1, 5), None, torch.full((1, 5), 2)), "token_type_ids"),
     ],
 )

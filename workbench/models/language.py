@@ -41,10 +41,12 @@ class Head(nn.Module):
             self.norm = make_norm(config)
         self.output = VocabularyProjection(config)
 
+    def transform(self, hidden: Tensor) -> Tensor:
+        """All that comes before the projection onto the vocabulary."""
+        return hidden if self.dense is None else self.norm(self.activation(self.dense(hidden)))
+
     def forward(self, hidden: Tensor) -> Tensor:
-        if self.dense is not None:
-            hidden = self.norm(self.activation(self.dense(hidden)))
-        return self.output(hidden)
+        return self.output(self.transform(hidden))
 
 
 class LanguageModel(Transformer):
@@ -76,6 +78,9 @@ class LanguageModel(Transformer):
 
     def _check_token_types(self, types: Tensor, input_ids: Tensor) -> None:
         count = self.config.token_types
+        if not isinstance(types, Tensor) or types.dtype not in (torch.int64, torch.int32):
+            found = types.dtype if isinstance(types, Tensor) else type(types).__name__
+            raise InvalidValue(f"token_type_ids is {found}; give a torch tensor of int64.")
         if types.shape != input_ids.shape or (not self.training and not 0 <= types.min() <= types.max() < count):
             raise InvalidValue(f"token_type_ids must have the shape of input_ids, and values from 0 to {count - 1}.")
 

@@ -53,6 +53,8 @@ class Model(nn.Module):
         if axes == 2 and ids.numel() == 0:
             raise InvalidValue(f"{name} has shape {tuple(ids.shape)}; give at least one token.")
         expected = (*ids.shape[:-1], seen + ids.shape[-1])
+        if not isinstance(mask, Tensor | None):
+            raise InvalidValue(f"The mask of {name} is {type(mask).__name__}; give a torch tensor, 1 for real tokens.")
         if mask is not None and tuple(mask.shape) != expected:
             raise InvalidValue(f"The mask of {name} has shape {tuple(mask.shape)}; it must be {expected}.")
         if not self.training and ids.numel():  # Reading the values would stall a GPU in training.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.utils.checkpoint import checkpoint
 
 from workbench.models import ModelConfig, build_model
+from workbench.train import cpu
 from workbench.train.layout import Layout, stage_layers
 from workbench.train.objective import Objective
 from workbench.train.ranks import Ranks, local
@@ -47,7 +49,8 @@ class Part:
                 weight.requires_grad_(not objective.is_frozen(name))
         # The last stage has a copy of the word table, for its head. The first stage counts and saves it.
         self.borrowed = {_WORDS} if layout.pp > 1 and ranks.last else set()
-        self.token_loss = self._token_loss
+        self.token_loss: Callable[[Tensor, Tensor], Tensor] = self._token_loss
+        self._plain_cpu = (ranks.device.type, config.precision, layout.tp, config.compile) == ("cpu", "fp32", 1, False)
         for block in self.blocks:  # Wrapping the method keeps the weights' names, and leaves FSDP's hooks outside.
             if config.activation_checkpointing:
                 block.forward = partial(checkpoint, block.forward, use_reentrant=False)
@@ -94,6 +97,13 @@ class Part:
     def allocate(self) -> None:
         self.model.to_empty(device=self._ranks.device)
         self.model.tie()
+        layout, head = self._ranks.layout, getattr(self.model, "head", None)
+        if self._plain_cpu:
+            cpu.speed_up(self.model, sparse_words=layout.dp == 1)  # FSDP takes no sparse gradient.
+            if head is not None and self.config.vocab_rows == self.config.vocab_size:
+                self.token_loss = cpu.HeadLoss(head)
+        if self._ranks.device.type == "cpu" and layout.sharded and layout.dp > 1:
+            cpu.return_freed_memory()
 
     def _token_loss(self, hidden: Tensor, labels: Tensor) -> Tensor:
         loss = F.cross_entropy(self.model.head(hidden).float(), labels, reduction="sum")

@@ -1,0 +1,157 @@
+"""The same arithmetic in less time and memory on a CPU. On a GPU, ``torch.compile`` does this job.
+
+A step on a CPU goes into matrix products, and into first touching each temporary that is as large as the vocabulary.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import platform
+import weakref
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from workbench.corpus.samples import IGNORE
+from workbench.models.language import Head
+from workbench.models.layers import Linear, Table
+
+_M_MMAP_THRESHOLD = -3
+_BLOCK_ROWS = 2048  # Of the word table. Their logits stay in the processor's cache.
+_SMALL_PRODUCT = 1 << 22  # Below this many multiplications, setting oneDNN up costs more than it saves.
+
+
+@functools.cache
+def _onednn_is_faster() -> bool:
+    """torch multiplies with MKL, which on AMD's processors with AVX-512 reaches about half of oneDNN's speed."""
+    description = Path("/proc/cpuinfo")
+    return (
+        torch.backends.mkldnn.is_available()
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and description.exists()
+        and "AuthenticAMD" in description.read_text()
+    )
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """``F.linear`` of matrices, without a gradient."""
+    if x.numel() * len(weight) < _SMALL_PRODUCT or not _onednn_is_faster():
+        return F.linear(x, weight, bias)
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(x, weight)
+        return _product(x, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), gradient, wanted = context.saved_tensors, gradients[0].contiguous(), context.needs_input_grad
+        product = F.linear if torch.is_grad_enabled() else _product  # A gradient of the gradient may be asked for.
+        return (
+            product(gradient, weight.T) if wanted[0] else None,
+            product(gradient.T, x.T) if wanted[1] else None,
+            gradient.sum(0) if wanted[2] else None,
+        )
+
+
+def _linear(layer: nn.Linear, x: Tensor) -> Tensor:
+    if x.numel() * layer.out_features < _SMALL_PRODUCT:
+        return F.linear(x, layer.weight, layer.bias)
+    rows = x.reshape(-1, layer.in_features).contiguous()
+    return _Linear.apply(rows, layer.weight, layer.bias).view(*x.shape[:-1], -1)
+
+
+def _make_dense(weight: Tensor) -> None:
+    if weight.grad is not None and weight.grad.is_sparse:  # No head shares this table.
+        weight.grad = weight.grad.to_dense()
+
+
+def speed_up(model: nn.Module, sparse_words: bool) -> None:
+    """With ``sparse_words``, a lookup adds its few rows to the head's gradient instead of filling a table of zeros."""
+    for module in model.modules():
+        if type(module) in (Linear, nn.Linear) and _onednn_is_faster():
+            module.forward = functools.partial(_linear, module)  # type: ignore[arg-type]
+        elif sparse_words and isinstance(module, Table) and module.split == 0 and module.weight.requires_grad:
+            module.sparse = True
+            module.weight.register_post_accumulate_grad_hook(_make_dense)
+
+
+def return_freed_memory() -> None:
+    """glibc would keep the buffers into which FSDP gathers each layer, and sharding would then save nothing."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+
+
+def _recycled(spare: list[np.ndarray], like: Tensor) -> Tensor:
+    """An empty tensor whose memory goes to ``spare`` once nothing uses it, and not back to the system."""
+    memory = spare.pop() if spare else np.empty(like.shape, np.float32)
+    lent = memory.view()
+    weakref.finalize(lent, spare.append, memory)
+    return torch.from_numpy(lent)
+
+
+class _ProjectedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, spare: Any
+    ) -> Tensor:
+        context.spare = spare
+        scored, labels = labels != IGNORE, labels.masked_fill(labels == IGNORE, 0)
+        block_of, column = labels // _BLOCK_ROWS, (labels % _BLOCK_ROWS)[:, None]
+        blocks, peaks, totals, picked = [], [], [], []
+        for start in range(0, len(weight), _BLOCK_ROWS):
+            rows = slice(start, start + _BLOCK_ROWS)
+            logits = _product(hidden, weight[rows], None if bias is None else bias[rows])
+            picked.append(logits.gather(1, column.clamp(max=logits.shape[1] - 1)))
+            peaks.append(logits.amax(1, keepdim=True))
+            totals.append(logits.sub_(peaks[-1]).exp_().sum(1, keepdim=True))
+            if any(context.needs_input_grad):
+                blocks.append(logits)
+        peak = torch.stack(peaks).amax(0)
+        shares = (torch.stack(peaks) - peak).exp()  # (block, position, 1)
+        total = (shares * torch.stack(totals)).sum(0)
+        # A block times its share is the softmax.
+        context.save_for_backward(hidden, weight, labels, scored, shares / total, *blocks)
+        return (peak - torch.cat(picked, 1).gather(1, block_of[:, None]) + total.log())[scored].sum()
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, labels, scored, shares, *blocks = context.saved_tensors
+        scale = (gradient * scored)[:, None]
+        of_hidden = -scale * weight[labels]
+        of_weight = _recycled(context.spare, weight) if context.needs_input_grad[1] else None
+        of_bias = weight.new_empty(len(weight)) if context.needs_input_grad[2] else None
+        for start, block, share in zip(range(0, len(weight), _BLOCK_ROWS), blocks, shares * scale, strict=True):
+            rows = slice(start, start + _BLOCK_ROWS)
+            of_hidden.addcmul_(_product(block, weight[rows].T), share)
+            if of_weight is not None:
+                of_weight[rows] = _product(block.T, (hidden * share).T)
+            if of_bias is not None:
+                of_bias[rows] = share[:, 0] @ block
+        if of_weight is not None:
+            of_weight.index_add_(0, labels, -scale * hidden)
+        if of_bias is not None:
+            of_bias.index_add_(0, labels, -scale[:, 0])
+        return of_hidden, of_weight, of_bias, None, None
+
+
+class HeadLoss:
+    """The summed cross-entropy of ``head(hidden)``, with one copy of the logits where torch would make four."""
+
+    def __init__(self, head: Head) -> None:
+        self._head = head
+        self._spare: list[np.ndarray] = []
+
+    def __call__(self, hidden: Tensor, labels: Tensor) -> Tensor:
+        hidden, output = self._head.transform(hidden).contiguous(), self._head.output
+        return _ProjectedLoss.apply(hidden, output.weight, output.bias, labels, self._spare)
