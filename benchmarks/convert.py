@@ -24,7 +24,7 @@ from workbench.models import ModelConfig, tensor_specs
 
 CONFIG = ModelConfig(layers=16, hidden=1536, heads=16, vocab_size=50257, max_positions=1024)
 TARGETS = [("megatron", 4, 2), ("workbench", 4, 2), ("huggingface", 1, 1)]
-REPEATS = 3
+REPEATS = int(sys.argv[1]) if len(sys.argv) > 1 else 3
 
 CHILD = """
 import json, sys, time
@@ -76,15 +76,15 @@ def time_conversion(source: Path, out: Path, target: tuple) -> dict:
 
 def time_copy(source: Path, out: Path) -> dict:
     warm_up(source, out)
-    start = time.perf_counter()
+    start, cpu = time.perf_counter(), time.process_time()
     shutil.copytree(source, out)
     cached = time.perf_counter() - start
     for file in out.rglob("*.pt"):
         with file.open("rb") as stream:
             os.fsync(stream.fileno())
-    flushed = time.perf_counter() - start
+    flushed, cpu = time.perf_counter() - start, time.process_time() - cpu
     shutil.rmtree(out)
-    return {"cached": cached, "flushed": flushed}
+    return {"cached": cached, "flushed": flushed, "copy_cpu": cpu}
 
 
 def main() -> None:
@@ -104,7 +104,8 @@ def main() -> None:
         above = max(row["above"] for row in rows)
         print(
             f"{format}, tp={tp}, pp={pp}: {median['seconds']:.1f} s ({median['cpu']:.1f} s of CPU), "
-            f"{median['seconds'] / median['flushed']:.2f} x a flushed copy ({median['flushed']:.1f} s), "
+            f"{median['seconds'] / median['flushed']:.2f} x a flushed copy ({median['flushed']:.1f} s, "
+            f"{median['copy_cpu']:.1f} s of CPU), "
             f"{median['seconds'] / median['cached']:.2f} x an unflushed one ({median['cached']:.1f} s); "
             f"peak {above / 1e6:.0f} MB above the interpreter's {median['interpreter'] / 1e6:.0f} MB, "
             f"{above / (median['shard'] + layer):.2f} x one target shard ({median['shard'] / 1e6:.0f} MB) plus a layer"

@@ -4,12 +4,14 @@ import torch
 
 from tests.checkpoints.helpers import editing, saved
 from workbench.checkpoints import Checkpoint, load_model
+from workbench.train import Layout
 
 
 def test_description(golden):
     checkpoint = Checkpoint(golden / "bert/tp2pp2")
     assert (checkpoint.format, checkpoint.config.kind, checkpoint.iteration) == ("megatron", "bert", 10)
     assert (checkpoint.layout.tp, checkpoint.layout.pp, checkpoint.counters["consumed_train_samples"]) == (2, 2, 30)
+    assert Layout(tp=2, pp=2) == checkpoint.layout != Layout(tp=2)
     table = checkpoint.tensors.set_index("name")
     assert table["parameters"].sum() == sum(weight.numel() for weight in load_model(checkpoint).parameters())
     assert table.loc["layers.3.mlp.down.weight", ["shape", "split_axis"]].tolist() == [(32, 128), 1]

@@ -1,12 +1,10 @@
 import argparse
 import errno
-import io
 import json
 import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -19,7 +17,7 @@ from tests.checkpoints.helpers import (
     saved,
     snapshot,
 )
-from workbench.checkpoints import Checkpoint, convert, load_model
+from workbench.checkpoints import Checkpoint, convert, files, load_model
 from workbench.checkpoints.vocabulary import read_vocabulary
 from workbench.cli import convert as command
 from workbench.errors import Conflict, Damaged, NotFound, WorkbenchError
@@ -78,6 +76,27 @@ def test_a_mistyped_source_is_refused(tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+def test_a_folder_just_beside_the_checkpoint_points_to_it(golden):
+    rank = golden / "gpt/tp1pp1/iter_0000010/mp_rank_00"
+    for wrong, meant in [(golden / "gpt", "tp1pp1, "), (rank, "0010[?]"), (rank / "model_optim_rng.pt", "0010[?]")]:
+        with pytest.raises(NotFound, match=f"Did you mean .*{meant}"):
+            Checkpoint(wrong)
+
+
+@pytest.mark.parametrize(("source", "message"), [(None, "run.best"), (torch.nn.Linear(2, 2), "not a Linear;")])
+def test_what_is_no_path_is_named_briefly(source, message):
+    with pytest.raises(WorkbenchError, match=message):
+        load_model(source)
+
+
+def test_no_conversion_replaces_trained_weights(tmp_path):
+    source, trained = saved(tmp_path / "source")[1], saved(tmp_path / "trained", layers=1)[1]
+    before = snapshot(trained)
+    with pytest.raises(Conflict, match="no conversion replaces"):
+        convert(source, trained, overwrite=True)
+    assert snapshot(trained) == before
+
+
 def test_a_finished_conversion_is_found_and_a_changed_one_named(copy_of, tmp_path):
     source, out = copy_of("gpt/tp1pp1"), tmp_path / "out"
     convert(source, out, tp=4, true_vocab_size=290)
@@ -121,19 +140,22 @@ def test_a_killed_conversion_does_not_look_finished_and_resumes(golden, tmp_path
 
 @pytest.mark.parametrize("format", ["megatron", "huggingface", "workbench"])
 def test_a_disk_that_fills_up_is_named(tmp_path, monkeypatch, format):
-    class Filling(io.FileIO):
-        def write(self, data):
-            if self.tell() + len(data) > 10_000:
-                raise OSError(errno.ENOSPC, "No space left on device")
-            return super().write(data)
+    def filling(file, data):
+        if file.tell() + memoryview(data).nbytes > 10_000:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(file, data)
 
-    (_, source), real = saved(tmp_path / "source"), Path.open
+    (_, source), write = saved(tmp_path / "source"), files.WeightsFile.write
     with monkeypatch.context() as patch, pytest.raises(WorkbenchError, match="is full"):
-        patch.setattr(
-            Path, "open", lambda path, *a, **k: Filling(path, "w") if path.name == "weights" else real(path, *a, **k)
-        )
+        patch.setattr(files.WeightsFile, "write", filling)
         convert(source, tmp_path / "out", format)
     assert convert(source, tmp_path / "out", format, verify=True).verification.tensors == 36
+
+
+@pytest.mark.parametrize("format", ["megatron", "huggingface", "workbench"])
+def test_tensors_larger_than_one_write_arrive_whole(tmp_path, format):
+    _, source = saved(tmp_path / "source", vocab_size=9001)
+    assert convert(source, tmp_path / "out", format, verify=True, device="auto").verification.tensors == 36
 
 
 def test_verification_finds_a_changed_value(tmp_path):
@@ -176,6 +198,14 @@ def test_a_script_for_megatrons_tool_runs(golden, tmp_path, capsys):
     ]:
         with pytest.raises(WorkbenchError, match=message):
             run_command(*paths, *flags.split())
+
+
+def test_the_command_gives_remedies_as_flags(golden, tmp_path, capsys):
+    paths = ["--load-dir", golden / "gpt/tp1pp1", "--save-dir", tmp_path / "vocab_file"]
+    run_command(*paths)
+    assert "Pass --true-vocab-size or --vocab-file" in capsys.readouterr().err
+    with pytest.raises(Conflict, match=r"/vocab_file holds.*Pass --overwrite to"):
+        run_command(*paths, "--tp", 2)
 
 
 def test_an_unexpected_tensor_is_an_error_or_on_request_a_warning(copy_of, tmp_path, capsys):

@@ -281,3 +281,13 @@ def test_the_memory_plan_adds_up_to_the_model(corpus, finished, tmp_path):
     assert one.parameters.tolist() == [whole] and stages.parameters.sum() == whole + 301 * 32
     assert both.holds.tolist() == ["embedding, layer 1"] * 2 + ["layer 2, head"] * 2
     assert one.total_gb.max() > stages.total_gb.max() > both.total_gb.max()
+
+
+def test_a_run_stands_for_its_folder_and_takes_no_conversion_as_a_step(corpus, tmp_path):
+    run = fit_here(make_trainer(corpus, tmp_path / "run", options={"device": torch.device("cpu")}, train_steps=1))
+    assert wb.Run(run).path == run.path and wb.Checkpoint(run).path == run.last
+    assert make_trainer(corpus, tmp_path / "next", run).model.layers == wb.load_model(run).config.layers
+    with pytest.raises(wb.WorkbenchError, match="no conversion replaces"):
+        wb.convert(run, run.path / "checkpoints" / "step-00000009", "workbench")
+    with pytest.raises(wb.WorkbenchError, match="CUDA_VISIBLE_DEVICES"):
+        wb.load_model(run, device="cuda:1")

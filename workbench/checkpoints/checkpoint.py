@@ -18,11 +18,21 @@ if TYPE_CHECKING:
 
 
 class SavedLayout(NamedTuple):
-    """The parallel sizes of the job that wrote a checkpoint."""
+    """The parallel sizes of the job that wrote a checkpoint. It equals a ``Layout`` of the same sizes."""
 
     tp: int = 1
     pp: int = 1
     dp: int = 1
+
+    def __eq__(self, other: object) -> bool:
+        sizes = other if isinstance(other, tuple) else tuple(getattr(other, name, None) for name in self._fields)
+        return tuple(self) == tuple(sizes)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(tuple(self))
 
 
 def _part(name: str) -> str:

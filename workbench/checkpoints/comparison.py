@@ -58,24 +58,24 @@ def compare_tensor(a: Source, b: Source, name: str, tokens: int, dtype: torch.dt
     return "equal" if equal else "different", float(largest)
 
 
-def _outputs(source: Source, config: ModelConfig, tokens: int, dtype: torch.dtype | None) -> Tensor:
+def _outputs(source: Source, config: ModelConfig, tokens: int, dtype: torch.dtype | None, device: str) -> Tensor:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The conversion has given them.
-        model = load_model(source, dtype).float()
+        model = load_model(source, dtype, device=device).float()
     generator, chunk = torch.Generator().manual_seed(0), config.chunk_length or 2
     length = min(2 * chunk if config.kind == "retro" else 16, config.max_positions or 1 << 30)
-    ids = torch.randint(tokens, (2, length), generator=generator)
+    ids = torch.randint(tokens, (2, length), generator=generator).to(device)
     extra: dict[str, Any] = {}
     if config.kind == "retro":
         shape = (2, length // chunk, 2, chunk * config.neighbor_chunks)
-        extra["neighbor_tokens"] = torch.randint(tokens, shape, generator=generator)
+        extra["neighbor_tokens"] = torch.randint(tokens, shape, generator=generator).to(device)
     with torch.no_grad():
         if config.kind == "biencoder":
             return torch.cat([model.embed_query(ids), model.embed_context(ids)])
         return model(ids, **extra).logits[..., :tokens]
 
 
-def verify_conversion(writer: Writer, result: Source) -> Verification:
+def verify_conversion(writer: Writer, result: Source, device: str) -> Verification:
     """Read the result back, and refuse it unless it is the source's model. One model is in memory at a time."""
     source = writer.source
     tokens = writer.config.vocab_size or source.config.vocab_rows
@@ -84,8 +84,8 @@ def verify_conversion(writer: Writer, result: Source) -> Verification:
         name for name in names if compare_tensor(source, result, name, tokens, writer.dtype(name))[0] != "equal"
     ]:
         raise Damaged(f"{listed(wrong)} in {result.path} differ from the source; convert again with overwrite=True.")
-    before = _outputs(source, writer.config, tokens, writer.target.dtype)
-    after = _outputs(result, writer.config, tokens, None)
+    before = _outputs(source, writer.config, tokens, writer.target.dtype, device)
+    after = _outputs(result, writer.config, tokens, None, device)
     difference = float((before - after).abs().max())
     announced = writer.config.head_activation != source.config.head_activation  # The other GELU in BERT's head.
     if not difference <= (1e-2 if announced else 1e-5) * max(float(before.abs().max()), 1.0):

@@ -15,17 +15,17 @@ from workbench import store
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.comparison import verify_conversion
 from workbench.checkpoints.files import TOKENIZER_FILES
-from workbench.checkpoints.formats import open_checkpoint
+from workbench.checkpoints.formats import is_run, open_checkpoint
 from workbench.checkpoints.huggingface.write import HuggingFaceWriter
 from workbench.checkpoints.loading import parse_dtype
 from workbench.checkpoints.megatron.folders import is_megatron
 from workbench.checkpoints.megatron.write import MegatronWriter
-from workbench.checkpoints.native import KIND, VERSION, NativeWriter
+from workbench.checkpoints.native import KIND, VERSION, NativeWriter, is_saved_model
 from workbench.checkpoints.source import Source, listed
 from workbench.checkpoints.vocabulary import with_vocabulary
-from workbench.checkpoints.writer import Target, Writer
+from workbench.checkpoints.writer import Scratch, Target, Writer
 from workbench.errors import Conflict, InvalidValue, check_bool, check_choice, check_int
-from workbench.launch import progress
+from workbench.launch import progress, resolve_device
 
 _WRITERS: dict[str, Callable[..., Writer]] = {
     "megatron": MegatronWriter,
@@ -48,6 +48,7 @@ def convert(
     optimizer: bool = True,
     checking: bool = True,
     verify: bool = False,
+    device: str = "cpu",
     overwrite: bool = False,
 ) -> Checkpoint:
     """Write a checkpoint of any format, or a hub model, as ``"megatron"``, ``"huggingface"`` or ``"workbench"``.
@@ -56,10 +57,11 @@ def convert(
     give ``true_vocab_size`` or ``vocab_file`` to have it padded for the target. ``core`` writes Megatron Core's tensor
     names. ``optimizer=False`` leaves the optimiser's state out; only our own format can keep it in any case. Without
     ``checking``, unexpected tensors and unequal replicas are warnings. ``verify`` reads the result back, and compares
-    its tensors and its logits with the source's.
+    its tensors and its logits, which are computed on ``device``, with the source's.
     """
     format, root = check_choice("format", format, _WRITERS), store.as_path("out", out)
     checking, verify = check_bool("checking", checking), check_bool("verify", verify)
+    device = resolve_device(device)
     vocabulary = None if vocab_file is None else store.as_path("vocab_file", vocab_file)
     opened = open_checkpoint(source)
     _check_destination(opened.path, root)
@@ -91,9 +93,10 @@ def convert(
     with store.build(root, store.Plan(KIND, VERSION, parameters, inputs), overwrite=overwrite) as job:
         if job.needed:
             _write(job, writer, tokenizer)
+    writer.scratch = Scratch()  # Verifying needs the memory.
     result = open_checkpoint(root)
     converted = Checkpoint(result)
-    converted.verification = verify_conversion(writer, result) if verify else None
+    converted.verification = verify_conversion(writer, result, device) if verify else None
     return converted
 
 
@@ -102,6 +105,11 @@ def _check_destination(source: Path, out: Path) -> None:
         raise InvalidValue(f"{out} is, holds or lies in the source, {source}; choose a separate folder.")
     if (is_megatron(out) or (out / "config.json").exists()) and not store.is_result(out):
         raise Conflict(f"{out} holds a checkpoint that the workbench did not write; choose another folder.")
+    # A conversion can be made again, and training cannot. Nor may a run take a conversion for a step of its own.
+    if is_saved_model(out) or (out.parent.name == "checkpoints" and is_run(out.parent.parent)):
+        raise Conflict(
+            f"{out} is where training keeps a checkpoint, which no conversion replaces; choose another folder."
+        )
 
 
 def _check_source(source: Source, checking: bool) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import math
 import shutil
@@ -25,6 +26,23 @@ TOKENIZER_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
 )
+_WRITE_BYTES = 1 << 17
+
+
+class WeightsFile(io.FileIO):
+    """A new file that is written in small pieces.
+
+    Linux sizes the page cache's blocks after each write, and megabyte blocks cost several times as much to get.
+    """
+
+    def __init__(self, file: Path) -> None:
+        super().__init__(file, "wb")
+
+    def write(self, data: Any, /) -> int:
+        view, done = memoryview(data).cast("B"), 0
+        while done < len(view):
+            done += super().write(view[done : done + _WRITE_BYTES])
+        return done
 
 
 def tokenizer_folder(folder: Path) -> Path | None:
@@ -63,7 +81,7 @@ def write_safetensors(file: Path, pieces: Mapping[str, Piece], metadata: Mapping
         header[name] = {"dtype": _type_code(piece.dtype), "shape": piece.sizes, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    with file.open("wb") as stream:
+    with WeightsFile(file) as stream:
         stream.write(len(text).to_bytes(8, "little") + text)
         for name in order:
             stream.write(pieces[name].read().reshape(-1).view(torch.uint8).numpy().data)

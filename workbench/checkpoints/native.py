@@ -26,12 +26,21 @@ from workbench.errors import InvalidValue, NotFound, WorkbenchError
 from workbench.models import ModelConfig, tensor_specs
 
 KIND, VERSION = "checkpoint", 1
+_MODEL = "the model"
 _PLACES = "DCP_SHARDING_INFO"  # Where Distributed Checkpoint records the offsets of a file's pieces.
 
 
 def _summary(info: CheckpointInfo, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
     """What the manifest says of a checkpoint."""
     return {**vars(info), "config": info.config.to_dict(), "shapes": dict(shapes)}
+
+
+def is_saved_model(path: Path) -> bool:
+    """Whether ``save_sharded`` wrote this folder, and not a conversion."""
+    try:
+        return _MODEL in store.open_folder(path, KIND, VERSION).inputs
+    except WorkbenchError:
+        return False
 
 
 def last_of_run(run: Path) -> Path:
@@ -170,7 +179,7 @@ def save_sharded(
         return _summary(info, shapes)
 
     # Weights are not a function of a plan, so no earlier result may pass for this one.
-    job = store.Build(root, store.Plan(KIND, VERSION, {"step": info.step}, {"the model": uuid.uuid4().hex}))
+    job = store.Build(root, store.Plan(KIND, VERSION, {"step": info.step}, {_MODEL: uuid.uuid4().hex}))
     with ExitStack() as writing:
         on_first_rank(lambda: writing.enter_context(store.build(root, job.plan, overwrite=overwrite)))
         writer = dcp.HuggingFaceStorageWriter(str(job.path), save_distributed=True)

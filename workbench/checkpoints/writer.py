@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from workbench.checkpoints.pieces import Piece, Shape
@@ -24,6 +25,20 @@ class Target:
     core: bool  # Megatron Core's tensor names.
 
 
+class Scratch:
+    """Memory that one tensor after another uses, which saves faulting in new pages for each."""
+
+    def __init__(self) -> None:
+        self._memory = np.empty(0, np.uint8)
+
+    def empty(self, sizes: Shape, dtype: torch.dtype) -> torch.Tensor:
+        if not (count := math.prod(sizes)):
+            return torch.empty(sizes, dtype=dtype)
+        if len(self._memory) < count * dtype.itemsize:
+            self._memory = np.empty(count * dtype.itemsize, np.uint8)
+        return torch.frombuffer(self._memory, dtype=dtype, count=count).view(sizes)
+
+
 class Writer(ABC):
     """Its constructor refuses what the format cannot hold, so that nothing is written in vain."""
 
@@ -31,6 +46,7 @@ class Writer(ABC):
         self.source, self.config, self.target = source, config, target
         self.specs = tensor_specs(config)
         self.notes: list[str] = []  # What the user should know about the result.
+        self.scratch = Scratch()
 
     @abstractmethod
     def shards(self) -> dict[str, Callable[[Path], None]]:
@@ -45,11 +61,11 @@ class Writer(ABC):
         return (self.target.dtype or stored) if name in self.specs and stored.is_floating_point else stored
 
     def piece(self, name: str, offsets: Shape, sizes: Shape) -> Piece:
-        """A box of a target tensor, which is read from the source when it is needed."""
+        """A box of a target tensor, which is read from the source when it is needed, and lasts until the next is."""
         dtype = self.dtype(name)
 
         def read() -> torch.Tensor:
-            return self.source.read_into(name, torch.empty(sizes, dtype=dtype), offsets, self.config)
+            return self.source.read_into(name, self.scratch.empty(sizes, dtype), offsets, self.config)
 
         return Piece(offsets, sizes, dtype, read)
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import re
 import sys
 import warnings
 
-from workbench.errors import InvalidValue
+from workbench.errors import InvalidValue, WorkbenchError
 
 _FORMATS = ("megatron", "huggingface", "workbench")
 # Megatron's names for its saver plugins.
@@ -18,6 +19,21 @@ _SAVERS = {
     **{name: name for name in _FORMATS},
 }
 _MODEL_TYPES = {"GPT": ("gpt", "retro"), "BERT": ("bert", "biencoder")}
+_FLAGS = {
+    "overwrite=True": "--overwrite",
+    "core=True": "--core",
+    "checking=False (--no-checking)": "--no-checking",
+    "format='megatron'": "--format megatron",
+    "format='workbench'": "--format workbench",
+    "true_vocab_size": "--true-vocab-size",
+    "vocab_file": "--vocab-file",
+}
+
+
+def _with_flags(message: object) -> str:
+    """The library names its keywords, and here they have to be typed as flags. Parts of paths are left alone."""
+    keywords = rf"(?<!\S)({'|'.join(map(re.escape, _FLAGS))})(?![\w/])"
+    return re.sub(keywords, lambda found: _FLAGS[found[1]], str(message))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,6 +60,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
+    try:
+        _convert(args)
+    except WorkbenchError as error:
+        raise type(error)(_with_flags(error)) from error
+    return 0
+
+
+def _convert(args: argparse.Namespace) -> None:
     from workbench.checkpoints import convert, open_checkpoint
 
     saver = _SAVERS.get(args.saver)
@@ -58,7 +82,7 @@ def main(args: argparse.Namespace) -> int:
         )
     with warnings.catch_warnings():
         warnings.simplefilter("always", UserWarning)
-        warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
+        warnings.showwarning = lambda message, *_, **__: print(f"Warning: {_with_flags(message)}", file=sys.stderr)
         result = convert(
             source,
             args.save_dir,
@@ -79,4 +103,3 @@ def main(args: argparse.Namespace) -> int:
         print("It carries weights and counters only, and no optimiser state.")
     if result.verification is not None:
         print(result.verification)
-    return 0

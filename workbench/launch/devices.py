@@ -16,6 +16,9 @@ def usable_cores() -> int:
 
 def resolve_device(device: str, ranks: int = 1) -> str:
     """``"cpu"`` or ``"cuda"``, for ``ranks`` processes on this machine that each need a GPU of their own."""
+    device = str(device)  # It may be a torch.device.
+    if device.startswith("cuda:"):
+        raise InvalidValue(f"device={device!r} names one GPU; pass 'cuda', and choose with CUDA_VISIBLE_DEVICES.")
     if check_choice("device", device, ("auto", "cpu", "cuda")) == "cpu":
         return "cpu"
     import torch

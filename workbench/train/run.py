@@ -64,7 +64,7 @@ class _Watcher(threading.Thread):
 
 
 class Run:
-    """The folder of a run. Every attribute reads it afresh.
+    """The folder of a run. Every attribute reads it afresh. It can be passed wherever its path can.
 
     run = Run("runs/first")
     run.metrics.tail(), run.last, run.best
@@ -79,6 +79,9 @@ class Run:
 
     def __repr__(self) -> str:
         return f"Run({self.path.name!r}, {self.state}, step={self.step} of {self.config.train_steps})"
+
+    def __fspath__(self) -> str:
+        return str(self.path)
 
     def _watch(self, job: Job, detached: bool) -> Run:
         self._watcher = _Watcher(job, self._folder, detached)

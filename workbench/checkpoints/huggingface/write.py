@@ -18,7 +18,7 @@ from workbench.checkpoints.huggingface.read import COUNTERS
 from workbench.checkpoints.pieces import Piece
 from workbench.checkpoints.source import Source
 from workbench.checkpoints.vocabulary import read_vocabulary
-from workbench.checkpoints.writer import Target, Writer
+from workbench.checkpoints.writer import Scratch, Target, Writer
 from workbench.errors import InvalidValue
 from workbench.models import ModelConfig
 
@@ -37,6 +37,7 @@ class HuggingFaceWriter(Writer):
         if differs and "relu" in (head, theirs):
             raise InvalidValue(f"transformers has no class for this head_activation={head!r}; use format='workbench'.")
         super().__init__(source, config.replace(head_activation=theirs) if differs else config, target)
+        self._joined = Scratch()
         if differs:
             self.notes.append(
                 f"transformers will run the LM head with activation {theirs!r}, where this model has {head!r}. "
@@ -64,7 +65,9 @@ class HuggingFaceWriter(Writer):
         if len(parts) == 1 and not entry.transposed:
             return parts[0]
         shape = (whole[0][0] * len(parts), *whole[0][1:])[:: -1 if entry.transposed else 1]
-        return Piece((0,) * len(shape), shape, parts[0].dtype, partial(_join, parts, shape, entry.transposed))
+        return Piece(
+            (0,) * len(shape), shape, parts[0].dtype, partial(_join, self._joined, parts, shape, entry.transposed)
+        )
 
     def finish(self, folder: Path) -> dict[str, Any]:
         settings = {**self._settings, "dtype": str(self.dtype(next(iter(self.specs)))).removeprefix("torch.")}
@@ -77,8 +80,8 @@ class HuggingFaceWriter(Writer):
         return {}
 
 
-def _join(parts: list[Piece], shape: tuple[int, ...], transposed: bool) -> Tensor:
-    tensor = torch.empty(shape, dtype=parts[0].dtype)
+def _join(scratch: Scratch, parts: list[Piece], shape: tuple[int, ...], transposed: bool) -> Tensor:
+    tensor = scratch.empty(shape, parts[0].dtype)
     for part, place in zip(parts, (tensor.T if transposed else tensor).chunk(len(parts)), strict=True):
         for rows, target in zip(part.read().split(_CACHED_ROWS), place.split(_CACHED_ROWS), strict=True):
             target.copy_(rows)

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoints.adapting import Adapted
+from workbench.checkpoints.files import WeightsFile
 from workbench.checkpoints.megatron import names
 from workbench.checkpoints.megatron.arguments import check_writable, vocabulary_multiple, write_arguments
 from workbench.checkpoints.megatron.folders import RELEASE, TRACKER, iteration_name, rank_name
@@ -97,7 +98,7 @@ class MegatronWriter(Writer):
         if self.target.core and pp == 1:  # A tied output layer has no weight, but still this entry.
             model["output_layer._extra_state"] = None
         args = argparse.Namespace(**{**self._args, "rank": stage * tp + rank})
-        with file.open("wb") as stream, _true_write_error():  # With a path, torch would hide why a write failed.
+        with WeightsFile(file) as stream, _true_write_error():  # With a path, torch would hide why a write failed.
             torch.save(
                 {"args": args, "checkpoint_version": 3.0, "iteration": self.source.info.step, "model": model}, stream
             )
@@ -123,7 +124,7 @@ class MegatronWriter(Writer):
             self.source.read_into(ours[0], tensor, offsets, self.config)
             return
         by_head = tensor.unflatten(0, (-1, len(ours), self.config.head_width))
-        part = tensor.new_empty((len(tensor) // len(ours), *tensor.shape[1:]))
+        part = self.scratch.empty((len(tensor) // len(ours), *tensor.shape[1:]), tensor.dtype)
         for index, name in enumerate(ours):
             by_head[:, index] = self.source.read_into(name, part, offsets, self.config).view_as(by_head[:, index])
 
