@@ -43,6 +43,7 @@ def test_answers_match_whole_words_in_any_case():
     [
         ("nq.qa.csv", "who's there\t['me', \"it's I\"]\nwhen, then\t['1851']\n"),
         ("q.tsv", 'id\tAnswers\tQuestion\r\n1\t["me", "it\'s I"]\twho\'s there\r\n2\t1851\twhen, then\r\n'),
+        ("swapped.tsv", "['me', \"it's I\"]\twho's there\tx\n['1851']\twhen, then\ty\n"),
         ("q.csv", 'who\'s there,"[""me"", ""it\'s I""]"\n"when, then",1851\n'),
         (
             "q.jsonl",

@@ -59,7 +59,7 @@ def test_a_shared_offset_leaves_the_buckets_spread(tmp_path):
     vectors = clustered(4000) + 20
     index = LSHIndex.build(vectors, tmp_path / "centred", 256)
     assert index.occupancy.max() < 0.03 * 4000 and abs(index.matrix.mean()) < 0.02
-    assert LSHIndex.build(vectors, tmp_path / "raw", 256, center=False).occupancy.max() > 0.5 * 4000
+    assert LSHIndex.build(vectors, tmp_path / "raw", 256, center=False, fit=False).occupancy.max() > 0.5 * 4000
     assert 7 in index.bucket(LSHIndex.open(index.path).hash(vectors[7:8])[0, 0])
 
 
@@ -89,6 +89,14 @@ def test_search_is_the_best_of_the_probed_buckets(index, monkeypatch, probes):
         assert explained.found.tolist() == np.isin(explained.row, candidates).tolist()
         shares.append(len(candidates) / len(vectors))
     assert index.scanned(queries, probes) == pytest.approx(np.mean(shares))
+
+
+def test_fitted_columns_find_more_and_unfitted_ones_follow_the_seed_alone(tmp_path):
+    vectors, queries = clustered(4000, 96), clustered(100, 96, seed=1)
+    fitted, blind = (LSHIndex.build(vectors, tmp_path / str(fit), 256, 2, fit=fit) for fit in (True, False))
+    recalls = wb.compare_indexes({"fitted": fitted, "blind": blind}, vectors, queries).recall_at(0.03).iloc[:, 0]
+    assert recalls["fitted"] > recalls["blind"] + 0.1
+    np.testing.assert_array_equal(blind.matrix, LSHIndex.build(queries, tmp_path / "other", 256, 2, fit=False).matrix)
 
 
 def test_missing_results_are_marked(tmp_path):

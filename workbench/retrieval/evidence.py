@@ -87,7 +87,11 @@ class Evidence:
     def _reader(self) -> Reader:
         if re.search(r"\.(jsonl?|ndjson|parquet|pq)(\.\w+)?$", self.path.name, re.IGNORECASE):
             return open_reader(self.path, self._options)
-        return _TableReader(self.path, self._options, "," if ".csv" in self.path.name.lower() else "\t")
+        try:
+            return _TableReader(self.path, self._options, "," if ".csv" in self.path.name.lower() else "\t")
+        except InvalidValue as error:  # Evidence has no setting for the columns' names.
+            remedy = "start the file with the header id, text, title"
+            raise InvalidValue(re.sub(r"add it, or name another in \w+", remedy, str(error))) from None
 
     def _ids(self, records: Records) -> np.ndarray:
         ids = np.empty(len(records.lines), np.int64)

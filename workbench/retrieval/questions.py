@@ -211,7 +211,7 @@ def _listed(cell: str, where: str) -> list[str]:
 
 
 def _from_table(content: str, file: Path) -> Iterator[_Entry]:
-    """Two columns, or any number under a header that names ``question`` and ``answers``."""
+    """DPR's two columns, or any number under a header that names ``question`` and ``answers``."""
     lines = [line for line in content.split("\n")[:200] if line.strip()]
 
     def evenness(separator: str) -> int:
@@ -225,7 +225,11 @@ def _from_table(content: str, file: Path) -> Iterator[_Entry]:
         rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
     except csv.Error as error:
         raise InvalidValue(f"{file}, line {reader.line_num}: {error}; check its quotes.") from None
-    question, answers, width = 0, 1, 2
+    # Without a header, the answers are the column of lists, and the question stands beside it.
+    first = rows[0][1] if rows else []
+    lists = [number for number, cell in enumerate(first) if cell.startswith("[") and cell.endswith("]")]
+    answers, width = (lists[-1], len(first)) if lists else (1, 2)
+    question = abs(answers - 1)
     for number, (_, row) in enumerate(rows[:_HEADER_WITHIN_ROWS]):
         names = [cell.lower().removesuffix("s") for cell in row]
         if {"question", "answer"} <= set(names):

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -52,7 +52,7 @@ class BiEncoderEmbedder(ModelEmbedder):
     def __init__(self, source: Any, tokenizer: Any = None, max_length: int | None = None) -> None:
         """``source`` is a checkpoint, a run, or a loaded model."""
         self._module = source if hasattr(source, "embed_context") else None
-        self._checkpoint: Any = None if self._module else _open(source)
+        self._checkpoint = cast(Any, None if self._module else _open(source))
         self._config = config = source.config if self._module else self._checkpoint.config
         self.name = "bi-encoder" if self._checkpoint is None else str(self._checkpoint.path)
         if self._module or not isinstance(source, str | Path):  # Nothing on disk could give it back.

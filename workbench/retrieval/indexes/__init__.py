@@ -9,8 +9,8 @@ from workbench.retrieval.indexes.base import Database, Found, Index, Queries, se
 from workbench.retrieval.indexes.bm25 import Bm25Index
 from workbench.retrieval.indexes.exact import ExactIndex
 from workbench.retrieval.indexes.hybrid import HybridIndex
-from workbench.retrieval.indexes.lsh import TunedLsh
 from workbench.retrieval.indexes.own import OWN, OwnIndex
+from workbench.retrieval.indexes.tuned_lsh import TunedLsh
 
 __all__ = ["Database", "Found", "Index", "Queries", "as_index", "search_allowed", "stored_index"]
 

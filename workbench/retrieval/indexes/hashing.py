@@ -12,9 +12,11 @@ import numpy as np
 from workbench import store
 from workbench.errors import InvalidValue
 from workbench.retrieval.blocks import sample_rows
+from workbench.retrieval.embedders.base import normalize
 
 _VALUES_AT_ONCE = 1 << 20
 _CENTER_ROWS = 100_000
+_RANDOM_SHARE = 0.5
 
 
 def as_vectors(name: str, vectors: Any, dim: int | None = None, owner: str = "the index") -> np.ndarray:
@@ -55,6 +57,20 @@ def mean_of(vectors: np.ndarray, seed: int) -> np.ndarray:
     rows = sample_rows(len(vectors), _CENTER_ROWS, seed)
     mean: np.ndarray = check_finite("vectors", vectors[rows], rows).mean(0, np.float64)
     return mean.astype(np.float64 if vectors.dtype == np.float64 else np.float32)
+
+
+def fitted_matrix(vectors: np.ndarray, mean: np.ndarray, buckets: int, tables: int, seed: int) -> np.ndarray:
+    """Each random column is pulled towards a random centred vector, or its opposite, so its mean is still zero.
+
+    Buckets then lie where the data does, and are small where it is dense.
+    """
+    matrix = random_matrix(vectors.shape[1], buckets, tables, seed)
+    for table, columns in enumerate(matrix):
+        rng = np.random.default_rng([seed, table, 1])
+        rows = rng.choice(len(vectors), buckets // 2, replace=len(vectors) < buckets // 2)
+        towards = normalize(check_finite("vectors", vectors[rows], rows) - mean) * rng.choice([-1, 1], (len(rows), 1))
+        columns[:] = normalize(towards + _RANDOM_SHARE * columns.T).T
+    return matrix
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,7 @@
-"""Locality-sensitive hashing: an index in a folder of its own, and the same tables as ``index="lsh"``."""
+"""Locality-sensitive hashing, in a folder of its own."""
 
 from __future__ import annotations
 
-import math
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
@@ -15,10 +14,17 @@ from workbench import launch, store
 from workbench.errors import Conflict, InvalidValue, WorkbenchError, check_bool, check_float, check_id, check_int
 from workbench.retrieval.blocks import find_repeat, row_ranges
 from workbench.retrieval.embeddings import Embeddings, link_or_copy
-from workbench.retrieval.indexes.base import Database, Found, Index, Queries
+from workbench.retrieval.indexes.base import Found
 from workbench.retrieval.indexes.buckets import Setting, Tables, write_tables
-from workbench.retrieval.indexes.exact import RecallTest, exact_search
-from workbench.retrieval.indexes.hashing import CrossPolytope, as_vectors, check_finite, mean_of, random_matrix
+from workbench.retrieval.indexes.exact import exact_search
+from workbench.retrieval.indexes.hashing import (
+    CrossPolytope,
+    as_vectors,
+    check_finite,
+    fitted_matrix,
+    mean_of,
+    random_matrix,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -117,6 +123,7 @@ class LSHIndex:
         *,
         matrix: Any = None,
         center: bool | None = None,
+        fit: bool = True,
         workers: int = 1,
         nodes: launch.Nodes | None = None,
         overwrite: bool = False,
@@ -128,6 +135,8 @@ class LSHIndex:
             tables: Independent hashes; by default one. More of them find more among fewer rows.
             matrix: Your own R, (dimension, buckets / 2), or one for each table. By default it is drawn from ``seed``.
             center: Subtract the vectors' mean before hashing. By default that is done unless ``matrix`` is given.
+            fit: Draw R's columns near randomly chosen vectors, which finds far more for the same work. Without it, R
+                depends on the seed alone.
         """
         source, seed, workers = _Vectors(vectors), check_int("seed", seed, 0), check_int("workers", workers)
         (count, dim), tables = source.array.shape, None if tables is None else check_int("tables", tables)
@@ -142,6 +151,7 @@ class LSHIndex:
         plan = store.Plan(
             KIND, VERSION, {"buckets": buckets, "tables": tables, "seed": seed, "center": centred}, inputs
         )
+        plan.parameters["fit"] = fitted = check_bool("fit", fit) and matrix is None
         with suppress(WorkbenchError):  # Later additions do not make it another index.
             found = cls(out)
             begun = {name: value for name, value in found._folder.inputs.items() if not name.startswith(_ADDITION)}
@@ -151,8 +161,11 @@ class LSHIndex:
         def stage(folder: Path) -> None:
             copied = 0 if source.embeddings else source.array.nbytes
             store.require_space(folder, copied + 8 * count * tables, "Hashing")
-            mean = mean_of(source.array, seed) if centred else np.zeros(dim, source.array.dtype)
-            CrossPolytope(random_matrix(dim, buckets, tables, seed) if matrix is None else matrix, mean).save(folder)
+            mean, columns = mean_of(source.array, seed), matrix
+            if matrix is None:
+                draw = partial(fitted_matrix, source.array, mean) if fitted else partial(random_matrix, dim)
+                columns = draw(buckets, tables, seed)
+            CrossPolytope(columns, mean if centred else np.zeros(dim, source.array.dtype)).save(folder)
             if source.embeddings:
                 link_or_copy(source.embeddings.path / "vectors.npy", folder / "vectors.npy")
             else:
@@ -371,38 +384,3 @@ class LSHIndex:
         return (
             f"LSHIndex(rows={len(self):_}, dim={self.vectors.shape[1]}, buckets={self.buckets:_}, tables={self.tables})"
         )
-
-
-class TunedLsh(Index):
-    """``index="lsh"``: tables sized for the database, over its stored vectors, and tuned to a recall of 0.95."""
-
-    name = "lsh"
-
-    def default_workers(self, queries: int) -> int:
-        return launch.usable_cores() if queries > 100_000 else 1
-
-    def save(self, database: Database, folder: Path, seed: int) -> dict[str, Any]:
-        vectors, tables = database.vectors, 32
-        buckets = min(2048, max(2, 2 ** round(math.log2(len(vectors) / 16))))
-        store.require_space(folder, 6 * tables * len(vectors), "Hashing")
-        hasher = CrossPolytope(random_matrix(vectors.shape[1], buckets, tables, seed), mean_of(vectors, seed))
-        hashes = np.lib.format.open_memmap(folder / ".hashes.npy", "w+", np.uint16, (tables, len(vectors)))
-        with launch.progress(len(vectors), "Hashing", "row") as bar:
-            for rows in row_ranges(len(vectors)):
-                hashes[:, rows] = hasher.hash(vectors[rows]).T
-                bar.update(len(rows))
-        write_tables(folder, hasher, len(vectors), lambda table: hashes[table])
-        self._tables = Tables(folder, vectors)
-        tuned = self._tables.tune(0.95, 10, None, seed)
-        # Callers want more than ten neighbours, and none from a query's own document.
-        least = self._tables.probes_for(_LEAST_ROWS, tuned.tables)
-        self._settings = {"tables": tuned.tables, "probes": max(tuned.probes, least)}
-        return {"recall": RecallTest(vectors, seed)(self), "settings": self._settings}
-
-    def load(self, database: Database, folder: Path, summary: dict[str, Any]) -> None:
-        self._tables, self._settings = Tables(folder, database.vectors), summary["settings"]
-
-    def search(self, queries: Queries, k: int) -> Found:
-        assert queries.vectors is not None
-        tables, probes = self._settings["tables"], self._settings["probes"]
-        return self._tables.search(queries.vectors, k, tables, max(probes, self._tables.probes_for(4 * k, tables)))
