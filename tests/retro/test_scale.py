@@ -1,10 +1,13 @@
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
 import workbench as wb
-from tests.support import corpus_of_ids
+from tests.launch.network import two_machines
+from tests.support import corpus_of_ids, snapshot, texts_of, write_jsonl
 from workbench.retrieval import indexes
 from workbench.retrieval.indexes import approximate
 from workbench.retrieval.indexes.exact import ExactIndex
@@ -57,3 +60,34 @@ def test_long_documents_do_not_crowd_out_their_neighbours(tmp_path, index):
     assert retro.summary().value["train chunks short of neighbours"] == 0
     recall = retro.audit().set_index("check").loc["recall"]
     assert recall["count"] <= (0 if index == "exact" else 0.06 * recall.checked)
+
+
+BUILD = """
+import sys, time, workbench as wb
+from pathlib import Path
+from tests.support import bag_of_words
+
+node, folder = wb.Nodes(int(sys.argv[1]), int(sys.argv[2])), Path(sys.argv[3])
+
+def embed(texts):
+    if len(texts) > 4:  # A shard, not a probe: neither node goes on until both have taken one.
+        (folder.parent / f"{folder.name}-{node.rank}").touch()
+        while len(list(folder.parent.glob(f"{folder.name}-*"))) < node.count:
+            time.sleep(0.05)
+    return bag_of_words(texts)
+
+corpus = wb.Corpus.build(sys.argv[4], folder / "corpus", None, 1, shard_bytes=9000, nodes=node)
+retro = wb.build_retro(corpus, folder / "retro", 4, 8, embedder=embed, index="IVF16,Flat", nodes=node)
+print(retro.neighbors(7, 1).chunk.tolist())
+"""
+
+
+@pytest.mark.slow
+def test_a_build_across_two_machines_equals_one_process(tmp_path, sample_corpus):
+    source = write_jsonl(tmp_path / "text.jsonl", texts_of(sample_corpus))
+    command = [sys.executable, "-c", BUILD]
+    alone = subprocess.run([*command, "1", "0", tmp_path / "one", source], check=True, capture_output=True, text=True)
+    with two_machines() as start:
+        nodes = [start(rank, [*command, 2, rank, tmp_path / "two", source]) for rank in (1, 0)]
+        assert [node.communicate(timeout=300)[0] for node in nodes] == [alone.stdout] * 2
+    assert snapshot(tmp_path / "two") == snapshot(tmp_path / "one")
