@@ -32,6 +32,10 @@ def test_batches_are_stepped_through_and_a_run_is_watched_stopped_and_interrupte
     expect(dashboard).to_contain_text("left")
     lab.screenshot("batches", ".wb-batches")
     lab.screenshot("dashboard", ".wb-dashboard")
+    expect(dashboard.locator("img")).to_have_css("filter", "none")
+    lab.theme("dark")
+    expect(dashboard.locator("img")).not_to_have_css("filter", "none")
+    lab.theme("light")
     # The button has to work while a cell is waiting for the run.
     page.evaluate(f"() => {{ {KERNEL}.requestExecute({{code: 'await run'}}) }}")
     dashboard.get_by_role("button", name="Stop").click()

@@ -1,6 +1,7 @@
 import matplotlib.pyplot as plt
 import pandas as pd
 import pytest
+from matplotlib.colors import to_rgb
 
 import workbench as wb
 from tests.train.support import fit_here, make_trainer, sentences
@@ -46,7 +47,9 @@ def test_the_dashboard_says_when_its_run_is_gone(corpus, tmp_path):
 
 
 def test_the_layout_drawing_has_a_box_a_rank(corpus, tmp_path):
-    ax = make_trainer(corpus, tmp_path).plot_layout(wb.Layout(2, 2, 2))
+    with plt.style.context("dark_background"):  # The boxes are light under any style.
+        ax = make_trainer(corpus, tmp_path).plot_layout(wb.Layout(2, 2, 2))
+    assert all(max(to_rgb(text.get_color())) < 0.5 for text in ax.texts)
     texts = [text.get_text() for text in ax.texts]
     assert texts[::3] == [f"rank {rank}" for rank in range(8)] and texts[-1] == "layer 2, head"
 

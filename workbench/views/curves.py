@@ -52,7 +52,7 @@ def draw_run(figure: Any, metrics: pd.DataFrame) -> dict[str, Any]:
     for text in axes["loss"].legend(frameon=False).get_texts():
         text.set_parse_math(False)
     for name in small:
-        _curve(axes[name], metrics, name, color="0.35")
+        _curve(axes[name], metrics, name, color="0.45")
         _style(axes[name], "", "step" if name == small[-1] else "")
         axes[name].set_title(_LABELS[name], loc="left", fontsize="medium")
         axes[name].tick_params(labelbottom=name == small[-1])

@@ -10,6 +10,8 @@ from html import escape
 from typing import TYPE_CHECKING
 
 import ipywidgets as widgets
+from matplotlib import rcParams
+from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 
 from workbench.views.curves import FIGURE_SIZE, draw_run
@@ -27,6 +29,10 @@ _FIGURES = {
     "utilisation": "utilisation <b>{:.0%}</b>",
 }
 _BAR_STYLES = {"finished": "success", "failed": "danger", "killed": "danger", "stopped": "warning"}
+# The curves are a picture, drawn without knowing the page's theme. This turns its white into JupyterLab's dark grey.
+_DARK_THEME = """<style>
+body:is([data-jp-theme-light="false"], .vscode-dark) .wb-light-picture { filter: invert(0.933) hue-rotate(180deg) }
+</style>"""
 
 
 class Dashboard(widgets.VBox):
@@ -40,7 +46,10 @@ class Dashboard(widgets.VBox):
         self.figures, self.message = widgets.HTML(), widgets.HTML()
         self.curves = widgets.Image(format="png", layout={"width": "100%"})
         header = widgets.HBox([self.bar, self.status, self.stop_button], layout={"align_items": "center"})
-        super().__init__([header, self.figures, self.message, self.curves], layout={"max_width": "960px"})
+        if min(to_rgb(rcParams["figure.facecolor"])) > 0.5:
+            self.curves.add_class("wb-light-picture")
+        style = widgets.HTML(_DARK_THEME, layout={"display": "none"})
+        super().__init__([header, self.figures, self.message, self.curves, style], layout={"max_width": "960px"})
         self.add_class("wb-dashboard")
         self.stop_button.on_click(lambda _: self._stop())
         self._stopping = False

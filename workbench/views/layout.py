@@ -31,8 +31,8 @@ def plot_layout(plan: pd.DataFrame, layout: Layout, ax: Any = None) -> Any:
         ticks[top + 0.5] = f"replica {row.replica}" + (f"\nshard {row.shard}" if layout.tp > 1 else "")
         ax.add_patch(Rectangle((left, top + 0.04), 0.94, 0.92, facecolor="0.96", edgecolor="0.7"))
         node = f", node {row.node}" if plan.node.max() else ""
-        ax.text(left + 0.03, top + 0.22, f"rank {rank}{node}", va="center", weight="bold")
-        ax.text(left + 0.91, top + 0.22, _size(row.total_gb), va="center", ha="right")
+        ax.text(left + 0.03, top + 0.22, f"rank {rank}{node}", va="center", weight="bold", color="black")
+        ax.text(left + 0.91, top + 0.22, _size(row.total_gb), va="center", ha="right", color="black")
         ax.text(left + 0.03, top + 0.48, row.holds, va="center", fontsize="small", color="0.25")
         for name, colour in _COLOURS.items():
             width = 0.88 * row[f"{name}_gb"] / plan.total_gb.max()
