@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 import workbench as wb
 from tests.checkpoints.helpers import TOLERANCE, error_against_megatron
+from tests.train.support import fit_here, fit_together
 
 pytestmark = pytest.mark.slow
 
@@ -40,10 +41,10 @@ def test_gpt2_goes_through_megatron_and_training_back_to_transformers(shared, hu
 def test_a_resharded_checkpoint_resumes_as_if_unbroken(shared, golden, tmp_path):
     corpus = text(shared, tmp_path, golden / "gpt/vocab.json")
     config = wb.TrainConfig(train_steps=6, seq_length=16, warmup_steps=2, log_every=1, save_every=3)
-    options = {"config": config, "valid_fraction": 0, "model_settings": {"dropout": 0.0}}
-    unbroken = wb.Trainer(golden / "gpt/tp2pp2", corpus, tmp_path / "unbroken", **options).fit()
+    options = {"config": config, "valid_fraction": 0, "model_settings": {"dropout": 0.0}, "device": "cpu"}
+    unbroken = fit_here(wb.Trainer(golden / "gpt/tp2pp2", corpus, tmp_path / "unbroken", **options))
     middle = wb.convert(tmp_path / "unbroken/checkpoints/step-00000003", tmp_path / "middle", "workbench", tp=4, pp=2)
-    resumed = wb.Trainer(middle, corpus, tmp_path / "resumed", resume=middle, **options).fit()
+    resumed = fit_here(wb.Trainer(middle, corpus, tmp_path / "resumed", resume=middle, **options))
     columns = ["step", "loss", "grad_norm", "lr"]
     np.testing.assert_allclose(resumed.metrics[columns], unbroken.metrics[columns][3:], atol=1e-6)
     with pytest.warns(UserWarning, match="cannot resume"):
@@ -58,5 +59,6 @@ def test_megatrons_bert_arrives_unchanged_at_another_layout(shared, golden, tmp_
     corpus = text(shared, tmp_path, golden / "bert-v2/vocab.txt")
     config = wb.TrainConfig(train_steps=1, seq_length=16, lr=1e-12)
     layout = wb.Layout(pp=2)
-    run = wb.Trainer(golden / "bert-v2/tp2", corpus, tmp_path / "run", config, layout, valid_fraction=0).fit()
+    trainer = wb.Trainer(golden / "bert-v2/tp2", corpus, tmp_path / "run", config, layout, valid_fraction=0)
+    run = fit_together({"bert": trainer})["bert"]
     assert error_against_megatron(wb.load_model(run.last), golden / "bert-v2") < TOLERANCE

@@ -1,5 +1,7 @@
 """Tiny data and models, and ways to run trainers without paying for a launch each."""
 
+import gc
+import importlib
 import random
 import threading
 import time
@@ -7,6 +9,7 @@ import time
 import numpy as np
 import pandas as pd
 import psutil
+import torch
 
 import workbench as wb
 from workbench import launch, store
@@ -56,11 +59,30 @@ def fit_here(trainer, until=None):
     return wb.Run(trainer.out)
 
 
-def fit_together(trainers):
-    """Runs on equally many ranks, one after another in one set of worker processes."""
+def _run_forked(rank, ranks, folder, assignments):
+    torch.set_num_threads(1)
+    torch.distributed.init_process_group("gloo", init_method=f"file://{folder}/group", rank=rank, world_size=ranks)
+    _run_all(launch.Worker(rank, ranks, rank, "cpu", folder), assignments)
+    torch.distributed.barrier()
+
+
+def _fork_ranks(worker, ranks, assignments):
+    """Importing torch takes longer than a tiny run, so one fresh process does it for all ranks."""
+    for name in ("_dynamo", "distributed.checkpoint", "distributed.fsdp", "distributed.pipelining"):
+        importlib.import_module(f"torch.{name}")
+    gc.freeze()
+    torch.multiprocessing.start_processes(_run_forked, (ranks, worker.folder, assignments), ranks, start_method="fork")
+
+
+def fit_together(trainers, until=None):
+    """Runs on equally many ranks, one after another in one set of processes. ``until`` maps names to pauses."""
     first = next(iter(trainers.values()))
-    assignments = [_assignment(trainer, None) for trainer in trainers.values()]
-    launch.run(_run_all, assignments, ranks=first.layout.ranks, distributed=first.layout.ranks > 1, device=first.device)
+    assignments = [_assignment(trainer, (until or {}).get(name)) for name, trainer in trainers.items()]
+    ranks = first.layout.ranks
+    if first.device == "cpu" and ranks > 1:
+        launch.run(_fork_ranks, ranks, assignments)
+    else:
+        launch.run(_run_all, assignments, ranks=ranks, distributed=ranks > 1, device=first.device)
     return {name: wb.Run(trainer.out) for name, trainer in trainers.items()}
 
 

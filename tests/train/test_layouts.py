@@ -81,13 +81,14 @@ def test_four_ranks_match_one_and_continue_other_layouts(corpus, single, two, tm
 @pytest.mark.slow
 def test_uneven_stages_and_a_middle_stage(corpus, tmp_path):
     model = tiny(layers=4, positions="rotary")
-    run = make_trainer(corpus, tmp_path / "three", model, wb.Layout(pp=3), activation_checkpointing=True).fit()
-    assert_same_curves(run, fit_here(make_trainer(corpus, tmp_path / "one", model)))
+    trainer = make_trainer(corpus, tmp_path / "three", model, wb.Layout(pp=3), activation_checkpointing=True)
+    assert_same_curves(fit_together({3: trainer})[3], fit_here(make_trainer(corpus, tmp_path / "one", model)))
 
 
 @pytest.mark.slow
 def test_eight_ranks_match_one(corpus, single, tmp_path):
-    assert_same_curves(make_trainer(corpus, tmp_path, "gpt", wb.Layout(tp=2, pp=2, dp=2)).fit(), single["gpt"])
+    runs = fit_together({"gpt": make_trainer(corpus, tmp_path, "gpt", wb.Layout(tp=2, pp=2, dp=2))})
+    assert_same_curves(runs["gpt"], single["gpt"])
 
 
 @pytest.mark.slow

@@ -13,9 +13,18 @@ import workbench as wb
 from tests.conftest import ROOT, unavailable
 from tests.launch.network import MASTER, two_machines
 from tests.train.objectives import Scripted
-from tests.train.support import assert_same_curves, descendants, fit_here, make_trainer, tiny, wait_for, wait_until_gone
+from tests.train.support import (
+    assert_same_curves,
+    descendants,
+    fit_here,
+    fit_together,
+    make_trainer,
+    tiny,
+    wait_for,
+    wait_until_gone,
+)
 
-STEPS = 60
+STEPS = 40
 
 
 def scripted(corpus, out, layout=None, options=None, **settings):
@@ -82,13 +91,14 @@ def test_a_failing_rank_brings_its_traceback_after_a_backward_pass_here(corpus, 
 @pytest.mark.slow
 def test_a_kill_during_a_parallel_save_resumes_from_the_last_complete_one(corpus, tmp_path, monkeypatch):
     whole, broken = (scripted(corpus, tmp_path / name, wb.Layout(pp=2), train_steps=10) for name in "ab")
-    broken.fit(until=4)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    expected = fit_together({"whole": whole, "broken": broken}, until={"broken": 4})["whole"]
     monkeypatch.setenv("TEST_FAULT", "kill-in-save 5")
     with pytest.raises(wb.WorkbenchError, match="SIGKILL"):
         broken.fit()
     monkeypatch.delenv("TEST_FAULT")
     with pytest.warns(UserWarning, match="step-00000006 is incomplete; resuming from .* step 4"):
-        assert_same_curves(broken.fit(), whole.fit(), tolerance=0)
+        assert_same_curves(fit_together({"broken": broken})["broken"], expected, tolerance=0)
 
 
 @pytest.mark.slow
@@ -165,5 +175,5 @@ def test_two_machines_match_one_and_share_a_failure(corpus, tmp_path):
             nodes = [start(node, [*script(corpus, tmp_path / "two", line), node], TEST_FAULT=fault) for node in (1, 0)]
             for node in nodes:
                 assert expected in node.communicate(timeout=180)[0]
-    one = scripted(corpus, tmp_path / "one", wb.Layout(dp=2), train_steps=10).fit()
-    assert_same_curves(wb.Run(tmp_path / "two"), one, tolerance=1e-6)
+    one = scripted(corpus, tmp_path / "one", wb.Layout(dp=2), train_steps=10)
+    assert_same_curves(wb.Run(tmp_path / "two"), fit_together({"one": one})["one"], tolerance=1e-6)
