@@ -10,6 +10,7 @@ uses. Our step includes reading its batch. Theirs is forward, backward, clipping
 """
 
 import argparse
+import dataclasses
 import importlib.util
 import json
 import os
@@ -118,7 +119,10 @@ def race(name, folder):
 def notebook_model(folder):
     retro = neighbors(folder, 32, 128)
     run = small_run(retro, folder, device="cpu")
-    print(f"the notebooks' model: data wait {run.metrics.data_wait.median():.2%} of a step")
+    config = dataclasses.replace(run.config, loader_workers=1, save_checkpoints=False)
+    loaded = wb.Trainer(wb.Checkpoint(run.last).config, retro, folder / "loaded", config, device="cpu").fit()
+    alone, helped = (each.metrics.data_wait.median() for each in (run, loaded))
+    print(f"the notebooks' model: data wait {alone:.2%} of a step, and {helped:.2%} with loader_workers=1")
     browser = retro.browse(model=run, num_neighbors=2, device="cpu")
     seconds = []
     for number in range(20):

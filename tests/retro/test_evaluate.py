@@ -85,6 +85,9 @@ def test_splits_match_a_plain_grouping(evaluation, tokens):
     groups = pd.cut(tokens.next_overlap, [-1, 7, 15, 32], labels=["0-7", "8-15", "16-32"])
     assert on(evaluation.by_next_overlap()).to_dict() == pytest.approx(tokens.groupby(groups).on.mean().to_dict())
     assert_allclose(on(evaluation.by_position()), tokens.groupby("position").on.mean(), atol=1e-5)
+    assert (
+        on(evaluation.by_dataset()).tolist() == pytest.approx([tokens.on.mean()]) and evaluation.overlap_neighbors == 6
+    )
     by_overlap = on(evaluation.by_overlap())
     assert by_overlap.index[[0, -1]].tolist() == [1 / 8, 1]
     assert_allclose(by_overlap, [tokens.on[tokens.ratio <= alpha].mean() for alpha in by_overlap.index], atol=1e-5)
@@ -121,7 +124,7 @@ def test_intervals_resample_documents_not_chunks():
     off = np.repeat(levels, 50)[:, None] * np.ones(4)
     chunks = pd.DataFrame({"dataset": np.arange(2000) // 1000, "document": np.arange(2000) // 50 % 20, "bytes": 8})
     losses = {("condition", "on"): off - 0.5, ("condition", "off"): off}
-    summary = Evaluation(chunks, np.ones((2000, 4), bool), losses, "valid", 1, 0).summary()
+    summary = Evaluation(chunks, np.ones((2000, 4), bool), losses, "valid", 1, 10, 0).summary()
     assert (summary.loss_high - summary.loss_low)["on"] == pytest.approx(2 * 1.96 * levels.std() / 40**0.5, rel=0.1)
     assert_allclose(summary.loc["on", ["gain_low", "gain_high"]], 0.5)
 

@@ -1,6 +1,7 @@
 """Training Retro and its baseline through the Trainer."""
 
 import re
+import warnings
 
 import numpy as np
 import pytest
@@ -36,7 +37,7 @@ def mean_loss(model, samples, count):
     return np.concatenate([sample_losses(model, sample, count)[sample["loss_mask"]] for sample in samples]).mean()
 
 
-def test_logged_losses_are_the_models_own_on_real_targets(sample_retro, tmp_path):
+def test_logged_losses_are_the_models_own_on_real_targets(sample_corpus, sample_retro, tmp_path):
     trainer = trainer_for(sample_retro, tmp_path / "retro", val_samples=None)
     baseline = trainer_for(sample_retro, tmp_path / "gpt", RETRO.replace(kind="gpt"), val_samples=None)
     batch, plain = trainer.batch(3), baseline.batch(3)
@@ -53,7 +54,11 @@ def test_logged_losses_are_the_models_own_on_real_targets(sample_retro, tmp_path
     run = fit_here(baseline)
     assert run.metrics.val_loss.iloc[-1] == pytest.approx(mean_loss(wb.load_model(run.last), valid, 0), abs=1e-5)
     assert "val_loss_off" not in run.metrics
-    assert sample_retro.evaluate(wb.Run(trainer.out), baseline=run, limit=3).summary().loss.notna().all()
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert sample_retro.evaluate(wb.Run(trainer.out), baseline=run, limit=3).summary().loss.notna().all()
+    resplit = wb.build_retro(sample_corpus, tmp_path / "resplit", 32, 128, 0.1, index="bm25", num_neighbors=2, seed=1)
+    with pytest.warns(UserWarning, match=r"seed=0.* has 0.1 and 1, so it has seen"):
+        resplit.evaluate(wb.load_model(run.last), limit=3)
 
 
 def test_losses_match_one_process_under_tp_pp_and_dp(sample_retro, base, tmp_path):

@@ -42,6 +42,7 @@ def test_every_control_is_a_plain_call_and_the_page_shows_its_numbers(sample_ret
     assert browser.edits == {}
     browser.select(0, 1)
     browser.num_neighbors = 1
+    browser.edit(0, "half a character: \ud800")
     assert list(browser.edits) == [(1, 0)]
     browser.num_neighbors = 2
     act(browser, "restore", "0")

@@ -13,7 +13,7 @@ from workbench.notebook import inputs
 from workbench.retro import RetroInspector, build_retro
 from workbench.train import Run, TrainConfig, Trainer
 
-_PASSES, _MOST_STEPS = 6, 500
+_PASSES, _MOST_STEPS = 2, 500
 
 
 def _tokenizer_of(model: Any) -> Any:
@@ -56,7 +56,7 @@ def results(out: Any, retro: RetroInspector, *settings: object) -> Path:
 
 
 def short_steps(retro: RetroInspector, global_batch_size: Any = 8) -> int:
-    """Six passes over the training samples, but at most 500 steps."""
+    """Two passes over the training samples, after which a small text is known by heart, but at most 500 steps."""
     batch = TrainConfig(global_batch_size=global_batch_size).global_batch_size
     return min(-(-_PASSES * retro.get_pt_num_samples("train") // batch), _MOST_STEPS)
 

@@ -85,7 +85,8 @@ def plot_evaluation(evaluation: Evaluation, by: str, metric: str, ax: Any) -> An
     else:
         _by_variant(ax, table, evaluation.summary(), by, metric)
     reference = _CONDITIONS[evaluation._reference(None)[1]][0]
-    ax.set_xlabel(_AXES[by] + (", and their number" if by == "overlap" else ""))
+    counted = f" (over {evaluation.overlap_neighbors} neighbours), and their number"
+    ax.set_xlabel(_AXES[by] + (counted if by == "overlap" else ""))
     ax.set_ylabel(_METRICS.get(metric, f"Gain over {reference} (nats)"))
     ax.spines[["top", "right"]].set_visible(False)
     ax.grid(axis="y", alpha=0.25)

@@ -69,8 +69,11 @@ class ExplainBrowser(NeighborBrowser):
     @property
     def edits(self) -> dict[tuple[int, int], int | str | None]:
         """The changes to those of this sample's neighbours that the model reads."""
-        held = self._edits.get((self.data_key, self.sample_id), {})
-        return {place: change for place, change in held.items() if place[1] < self.num_neighbors}
+        return {place: change for place, change in self._sample_edits.items() if place[1] < self.num_neighbors}
+
+    @property
+    def _sample_edits(self) -> dict[tuple[int, int], int | str | None]:
+        return dict(self._edits.get((self.data_key, self.sample_id), {}))
 
     @property
     def tokens(self) -> pd.DataFrame:
@@ -98,11 +101,14 @@ class ExplainBrowser(NeighborBrowser):
 
     def restore(self, neighbor: int | None = None) -> None:
         """Undo the change to one neighbour, or all changes to this sample."""
-        kept = {place: change for place, change in self.edits.items() if place != (self.chunk_id, neighbor)}
-        self._keep({} if neighbor is None else kept)
+        kept = {}
+        if neighbor is not None:
+            kept = self._sample_edits
+            kept.pop((self.chunk_id, check_id("neighbor", neighbor, self.num_neighbors)), None)
+        self._keep(kept)
 
     def _change(self, neighbor: int, change: int | str | None) -> None:
-        self._keep(self.edits | {(self.chunk_id, check_id("neighbor", neighbor, self.num_neighbors)): change})
+        self._keep(self._sample_edits | {(self.chunk_id, check_id("neighbor", neighbor, self.num_neighbors)): change})
 
     def _keep(self, edits: dict[tuple[int, int], Any]) -> None:
         with self._one_change():

@@ -35,9 +35,9 @@ def legend() -> str:
         pill("lowered", 1, ""),
         note("or"),
         pill("raised", -1, ""),
-        note(f"a token's loss, by {_FULL_SHADE:g} nats or more at full colour."),
-        tag("span", note("Point at a token to light up what it attended to."), class_="wb-live-only"),
-        note("Underlined runs recur in the predicted chunk."),
+        note(f"the loss; full colour is {_FULL_SHADE:g} nats."),
+        tag("span", note("Point at a token to see what it attended to."), class_="wb-live-only"),
+        note("Shared runs are underlined."),
     )
 
 

@@ -44,8 +44,10 @@ class Evaluation:
         losses: Mapping[Condition, np.ndarray],
         data_key: str,
         database_chunks: int,
+        overlap_neighbors: int,
         seed: int,
     ) -> None:
+        self.overlap_neighbors = overlap_neighbors  # Over how many r(C) was measured: ten, if the folder has them.
         self._chunks, self._mask, self._losses = chunks, mask, losses  # Masks and losses are (chunk, token).
         self._data_key, self._database_chunks, self._seed = data_key, database_chunks, seed
         self._documents = chunks.groupby(["dataset", "document"]).ngroup().to_numpy()
@@ -121,11 +123,17 @@ class Evaluation:
     def by_overlap(self, alphas: Sequence[float] = _ALPHAS, against: str | None = None) -> pd.DataFrame:
         """Only the chunks whose overlap r(C) is at most each alpha. A gain that survives a small one is no copying.
 
-        r(C) is the longest run that a chunk shares with its own ten nearest neighbours, over its length.
+        r(C) is the longest run that a chunk shares with its own ten nearest neighbours, over its length. A folder
+        that stores fewer lets more chunks through; ``overlap_neighbors`` says how many were used.
         """
         ratios = self._chunks["overlap_ratio"].to_numpy()[:, None]
         limits = sorted({check_float("alphas", alpha, 0, 1) for alpha in np.atleast_1d(alphas).tolist()})
         return self._split("alpha", {alpha: ratios <= alpha for alpha in limits or [1.0]}, against)
+
+    def by_dataset(self, against: str | None = None) -> pd.DataFrame:
+        """Split by the datasets of a blend. The other tables count every token alike, whatever the blend's weights."""
+        names = self._chunks["dataset"]
+        return self._split("dataset", {name: (names == name).to_numpy()[:, None] for name in names.unique()}, against)
 
     def by_position(self, against: str | None = None) -> pd.DataFrame:
         """Split by a token's position in its chunk. Bytes are counted by the chunk, so it has no bits per byte."""

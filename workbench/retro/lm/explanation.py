@@ -30,7 +30,7 @@ class Slot:
 
 def _written(backend: Backend, text: str, old: Neighbors) -> tuple[np.ndarray, np.ndarray, int]:
     """An edit's tokens and mask. It still ends its document, if the text that it replaces did."""
-    tokens, room = backend.tokenizer.encode(text), len(old.tokens)
+    tokens, room = backend.tokenizer.encode(text.encode(errors="replace").decode()), len(old.tokens)
     cut = max(len(tokens) - room, 0)
     if tokens and old.tokens[old.mask][-1:].tolist() == [backend.end_token]:
         tokens.append(backend.end_token)

@@ -7,7 +7,7 @@ import inspect
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +16,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from workbench import store
 from workbench.checkpoints import Source, load_model, open_checkpoint
 from workbench.checkpoints.huggingface.read import _quietly
 from workbench.checkpoints.source import reading
-from workbench.errors import InvalidValue
+from workbench.errors import InvalidValue, WorkbenchError
 from workbench.launch import resolve_device
 from workbench.models import Cache, Model, ModelConfig
 from workbench.models.layers import SelfAttention, rotate
@@ -47,6 +48,13 @@ class Network(ABC):
 
     def __init__(self, module: Any, name: str) -> None:
         self.module, self.name = module, name
+
+    def split_record(self) -> dict[str, Any] | None:
+        """That of the text it was trained on, if its checkpoint says."""
+        with suppress(WorkbenchError):  # The run may have pruned it since.
+            if isinstance(self.module, Model) and (path := self.module.origin[0]) and store.is_result(path):
+                return (open_checkpoint(path).info.state or {}).get("split")
+        return None
 
     def tensor(self, values: Any) -> Tensor:
         return torch.as_tensor(np.array(values), device=next(self.module.parameters()).device)

@@ -15,7 +15,7 @@ from workbench import launch
 from workbench.errors import InvalidValue, check_float, check_int
 from workbench.retrieval.blocks import sample_rows
 from workbench.retro.backend import Backend
-from workbench.retro.lm.agreement import check_neighbor_count, neighbor_length
+from workbench.retro.lm.agreement import check_neighbor_count, neighbor_length, warn_of_seen_text
 from workbench.retro.lm.evaluation import Condition, Evaluation
 from workbench.retro.lm.live import search_chunks
 from workbench.retro.lm.readers import CrossAttentionReader, Neighbors, Reader
@@ -70,6 +70,7 @@ class Experiment:
             ("condition", "off"): (reader, lambda samples: self._stored(count, samples).hidden()),
         }
         self._same: dict[Condition, Condition] = {}
+        warn_of_seen_text(self._backend, split, reader.network.name, reader.network.split_record())
 
     def _stored(self, count: int, samples: _Samples) -> Neighbors:
         return _expanded(self._backend, samples.neighbors[..., :count])
@@ -83,6 +84,7 @@ class Experiment:
         self._conditions["condition", "random"] = self._reader, draw
 
     def add_baseline(self, baseline: Reader) -> None:
+        warn_of_seen_text(self._backend, self._split, baseline.network.name, baseline.network.split_record())
         self._conditions["condition", "baseline"] = baseline, partial(self._stored, 0)
 
     def add_neighbor_counts(self, counts: Any) -> None:
@@ -140,7 +142,7 @@ class Experiment:
         return {
             "sample_id": samples.numbers[:, None],
             "chunk_id": np.arange(tokens.shape[1]),
-            "dataset": samples.dataset[:, None],
+            "dataset": np.array([[backend.dataset_name(self._split, int(number))] for number in samples.dataset]),
             "document": samples.documents[:, 1:-1],
             "tokens": mask.sum(-1),
             "bytes": (np.where(tokens == backend.end_token, 1, sizes[:, 1:-1]) * mask).sum(-1),
@@ -190,5 +192,6 @@ class Experiment:
             {condition: np.concatenate(parts) for condition, parts in losses.items()},
             self._split,
             backend.num_chunks,
+            min(backend.num_neighbors, _OVERLAP_NEIGHBORS),
             self._seed,
         )

@@ -1,0 +1,65 @@
+"""What retrieval gains on held-out docstrings, in nats per token, split by the longest run shared with a neighbour.
+
+    python benchmarks/retro_gain.py [--out FOLDER] [CASE ...]
+
+trained    runs the train_retro notebook, and compares its Retro with its separately trained baseline
+context    shows distilgpt2 the neighbours in its context
+retrofit   retrofits distilgpt2 with its base frozen, and compares true neighbours with random ones
+
+Each takes some minutes on a CPU. With --out, finished work is kept for the next call.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import workbench as wb
+from workbench import notebook
+from workbench.notebook.running import run_notebook
+
+NOTEBOOK = Path(__file__).parents[1] / "notebooks" / "train_retro.ipynb"
+MODEL = "distilbert/distilgpt2"
+
+
+def trained(out):
+    run_notebook(NOTEBOOK, out / "train_retro.ipynb", {"source": "docstrings", "out": str(out / "trained")})
+    retro = wb.RetroInspector(out / "trained" / "retro-auto")
+    return retro.evaluate(out / "trained" / "retro", baseline=out / "trained" / "gpt", limit=None), "baseline"
+
+
+def neighbors(out, seq_length):
+    corpus = notebook.corpus("docstrings", out / "corpus", MODEL)
+    return wb.build_retro(corpus, out / "neighbors", 64, seq_length, num_neighbors=4)
+
+
+def context(out):
+    return neighbors(out, 256).evaluate(MODEL, limit=240), "off"
+
+
+def retrofit(out):
+    retro = neighbors(out, 128)
+    model = wb.retrofit(MODEL, retro_layers=(6,), encoder_layers=1, num_neighbors=1, cross_attention="copy_ready")
+    config = wb.TrainConfig(
+        train_steps=30, global_batch_size=4, lr=5e-4, warmup_steps=4, freeze_base=True, val_every=0, save_every=0
+    )
+    run = wb.Trainer(
+        model, retro, out / "retrofit", config, model_settings={"dropout": 0, "attention_dropout": 0}
+    ).fit()
+    return retro.evaluate(run, limit=100), "random"
+
+
+CASES = {"trained": trained, "context": context, "retrofit": retrofit}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--out", type=Path)
+    parser.add_argument("cases", nargs="*", default=list(CASES))
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        for case in options.cases:
+            evaluation, against = CASES[case]((options.out or Path(scratch)).absolute())
+            columns = ["chunks", "loss", "gain", "gain_low", "gain_high"]
+            tables = evaluation.summary(against), evaluation.by_next_overlap(against=against)
+            print(
+                f"\n{case}: gain over {against!r}", *(table[columns].round(2) for table in tables), sep="\n", flush=True
+            )
