@@ -176,6 +176,17 @@ def test_retro_on_a_trained_retriever(tmp_path, sample_corpus, retriever_run, in
         assert float(retro.summary().value.filter(like="recall").iloc[0]) >= 0.95
 
 
+@pytest.mark.parametrize("loaded", [False, True])
+def test_embeddings_outlive_their_checkpoint(tmp_path, retriever_run, loaded):
+    checkpoint = shutil.copytree(retriever_run.last, tmp_path / "step")
+    embedder = as_embedder(wb.load_model(checkpoint) if loaded else checkpoint)
+    shutil.rmtree(checkpoint)
+    build(in_shards(embedder, 64), TEXTS, tmp_path / "out", 1 + loaded, dump=True)
+    embeddings = wb.Embeddings((tmp_path / "out").rename(tmp_path / "moved"))
+    found = wb.Retriever(TEXTS, embeddings).search(TEXTS[5], 103).sort_values("row")
+    np.testing.assert_allclose(found.score, embeddings.vectors @ embeddings.dump["query_logits"][5], atol=1e-4)
+
+
 def test_parquet_export(tmp_path, sample_blocks):
     embeddings = build("tfidf-8", sample_blocks, tmp_path / "out")
     table = pd.read_parquet(embeddings.to_parquet(tmp_path / "vectors.parquet"))
@@ -200,7 +211,11 @@ def test_refusals(tmp_path, sample_corpus, retriever_run):
             build("tfidf", blocks, tmp_path)
     with pytest.raises(wb.WorkbenchError, match="outruns the model's 256"):
         load_embedder(retriever_run.last, max_length=300)
-    with pytest.raises(wb.WorkbenchError, match="load_embedder"):
-        build(wb.load_model(retriever_run.last), TEXTS, tmp_path)
+    for embedder, message in [
+        ("bm25", "index='bm25'"),
+        (lambda texts: [[1.0] * len(x) for x in texts], "one dimension"),
+    ]:
+        with pytest.raises(wb.WorkbenchError, match=message):
+            build(embedder, TEXTS, tmp_path)
     with pytest.raises(wb.WorkbenchError, match="dump=True"):
         _ = build("tfidf-8", TEXTS, tmp_path).dump

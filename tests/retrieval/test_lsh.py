@@ -152,6 +152,14 @@ def test_other_embeddings_and_repeated_ids_are_refused(tmp_path):
             call()
     rows = index.add(embed(ours.embedder, "new", [99, 7]))
     assert index.ids[rows].tolist() == [99, 7]
+    assert index.add(ours.path).tolist() == list(range(20)) and len(LSHIndex.open(index.path, ours)) == 22
+    texts = [f"block {n}" for n in range(22)]
+    assert len(wb.Retriever(texts, ours, index).search("text", 22)) == 22
+    with pytest.raises(wb.WorkbenchError, match="then those of each add"):
+        index.browse(texts[:20], ours)
+    with pytest.raises(wb.WorkbenchError, match="another embedder"):
+        index.browse(texts, other.embedder)
+    assert "true neighbours" in index.browse(texts, ours.path, "text")._html
 
 
 def test_bad_values_are_refused(index, tmp_path):

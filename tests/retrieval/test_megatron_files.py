@@ -93,7 +93,9 @@ def test_megatrons_bi_encoders_give_its_embeddings(shared, tmp_path, name):
         tokens = [ids[mask > 0] for ids, mask in zip(golden[f"{side}_ids"], golden[f"{side}_mask"], strict=True)]
         found = embedder._embed_tokens(tokens, side == "query", 2)
         np.testing.assert_allclose(found, golden[f"{side}_embeddings"], atol=5e-5)
-        assert side == "query" or embedder._towers["context"].query is None, "it loaded the query tower too"
+        assert side == "query" or [m.query for m in embedder._towers.values()] == [None], (
+            "it loaded the query tower too"
+        )
     embeddings = wb.IndexBuilder(path, ["a b", "c"], tmp_path).build_and_save_index()
     np.testing.assert_allclose(embeddings.embedder.on("cpu").embed(["c"]), embeddings.vectors[1:], atol=5e-5)
 
@@ -120,6 +122,19 @@ def test_pickles_load_and_are_written_again(realm, expected, tmp_path, name):
     np.testing.assert_array_equal(
         wb.Embeddings.from_megatron(tmp_path / "out.pkl", tmp_path / "back").vectors, embeddings.vectors
     )
+
+
+def test_imported_vectors_meet_their_evidence_by_id(realm, expected, tmp_path):
+    embeddings, golden = (
+        wb.Embeddings.from_megatron(realm / "evidence_embeds.pkl", tmp_path),
+        expected["evidence_embeds"],
+    )
+    queries = np.array(golden["search"]["queries"])
+    retriever = wb.Retriever(realm / "evidence.tsv", embeddings, embedder=lambda texts: queries[[0] * len(texts)])
+    found, texts = retriever.search("any", 5), {row["doc_id"]: row["text"] for row in expected["evidence"]["rows"]}
+    assert found.id.tolist() == golden["search"]["ids"][0] and found.text.tolist() == [texts[n] for n in found.id]
+    with pytest.raises(wb.WorkbenchError, match="other ids"):
+        wb.Retriever(["a"] * 37, embeddings)
 
 
 @pytest.mark.parametrize("protocol", range(2, 6))

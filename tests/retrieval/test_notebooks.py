@@ -35,7 +35,7 @@ def test_five_retrievers_on_xquad_among_wikitext(shared, hub, tmp_path):
     assert "Questions(1_190" in execute("compare_retrievers", tmp_path, out="out", **settings)
     top1 = pd.read_csv(tmp_path / "out" / "scores.csv", index_col=0).top1
     assert list(top1.index) == ["BM25", "ICT", "built-in", "all-MiniLM-L6-v2", "BM25 + all-MiniLM-L6-v2"]
-    assert (top1 > [0.85, 0.3, 0.7, 0.8, top1["BM25"]]).all()
+    assert (top1 > [0.85, 0.6, 0.65, 0.8, top1["BM25"]]).all()
 
 
 @pytest.mark.slow

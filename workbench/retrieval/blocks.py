@@ -124,6 +124,26 @@ class SpooledBlocks(TextBlocks):
         return SpooledBlocks, (self._folder,)
 
 
+class ReorderedBlocks:
+    """Row ``i`` is row ``order[i]`` of other blocks."""
+
+    def __init__(self, blocks: Blocks, order: np.ndarray, ids: np.ndarray) -> None:
+        self._blocks, self._order, self.ids = blocks, order, ids
+
+    @property
+    def fingerprint(self) -> str:
+        return store.fingerprint(self._blocks.fingerprint, self._order)
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    def texts(self, rows: np.ndarray) -> list[str]:
+        return self._blocks.texts(self._order[rows])
+
+    def titles(self, rows: np.ndarray) -> list[str] | None:
+        return titles_of(self._blocks, self._order[rows])
+
+
 class DatabaseBlocks:
     """The database chunks of a ``RetroInspector``, without their padding."""
 

@@ -96,7 +96,7 @@ class IndexBuilder:
                 sides = {"block": blocks} | ({"query": self._queries or blocks} if self._dump else {})
                 if min(workers, count) > 1:
                     sides = {name: _for_workers(job, name, side) for name, side in sides.items()}
-                work = _Work(job, embedder, sides, self._batch_size, self._dtype)
+                work = _Work(job, embedder.saved_in(job.step_path("embedder")), sides, self._batch_size, self._dtype)
                 launch.run_shards(job, count, work.start, workers=workers, device=device, description="Embedding")
                 job.finish(partial(self._merge, job, count))
         return Embeddings(self._out)

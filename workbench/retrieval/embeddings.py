@@ -16,7 +16,7 @@ from workbench import store
 from workbench.corpus.ict import COLUMNS
 from workbench.errors import InvalidValue, NotFound, WorkbenchError, check_bool
 from workbench.retrieval import megatron
-from workbench.retrieval.blocks import Blocks, ids_of, row_ranges
+from workbench.retrieval.blocks import Blocks, ReorderedBlocks, ids_of, row_ranges
 from workbench.retrieval.embedders import Embedder, stored_embedder
 
 KIND, VERSION = "embeddings", 1
@@ -100,18 +100,18 @@ class Embeddings:
             return self.embedder.fingerprint
         return None if record["type"] == "own" else str(record["fingerprint"])
 
-    def _check_blocks(self, blocks: Blocks) -> None:
-        """Refuse blocks other than those that were embedded. Of imported vectors, only the ids are known."""
-        if (embedded := self._folder.inputs.get("the text")) is not None:
-            same = embedded == blocks.fingerprint
-        else:
-            ids = ids_of(blocks)
-            same = np.array_equal(self.ids, np.arange(len(blocks)) if ids is None else ids)
-        if not same:
-            raise InvalidValue(
-                f"{self.path} holds the {len(self):,} vectors of other text than these {len(blocks):,} blocks, or of "
-                "another order; pass the blocks that were embedded, or embed these."
-            )
+    def _aligned(self, blocks: Blocks) -> Blocks:
+        """The blocks in the order of the vectors; others are refused. Imported vectors are matched by id."""
+        if (embedded := self._folder.inputs.get("the text")) is None:
+            ids = np.arange(len(blocks)) if (own := ids_of(blocks)) is None else own
+            if np.array_equal(ids[order := np.argsort(ids)], self.ids):
+                return ReorderedBlocks(blocks, order, self.ids)
+        elif embedded == blocks.fingerprint:
+            return blocks
+        raise InvalidValue(
+            f"{self.path} holds {len(self):,} vectors of other {'text' if embedded else 'ids'} than these "
+            f"{len(blocks):,} blocks; pass the blocks that were embedded, or embed these."
+        )
 
     def to_megatron(self, path: store.StrPath, *, overwrite: bool = False) -> Path:
         """Write the pickle that Megatron takes as ``--embedding-path``. Its vectors are float16."""

@@ -229,6 +229,8 @@ def compare_indexes(
     for index in named.values():
         if isinstance(index, LSHIndex):
             index._check_source(vectors)
+            if len(index) != len(array):
+                raise InvalidValue(f"{index.path} has grown to {len(index):,} rows; compare on index.vectors.")
     k, most = min(check_int("k", k), len(array)), check_float("most", most, 0, 1)
     exact = partial(exact_search, array, asked, k)
     needed, rows = exact()[0][:, -1:], []

@@ -82,11 +82,14 @@ class Retriever:
         if self._index.uses_vectors:
             if self.embeddings is None:
                 raise InvalidValue(f"index={self._index.name!r} searches vectors; pass the blocks' embeddings too.")
-            self.embeddings._check_blocks(self.blocks)
+            if isinstance(index, LSHIndex):
+                index._check_source(self.embeddings)
+                self.blocks = index._aligned(self.blocks, self.embeddings)
+            else:
+                self.blocks = self.embeddings._aligned(self.blocks)
             vectors, source = self.embeddings.vectors, self.embeddings if embedder is None else self._same(embedder)
             self._embed = QueryEmbedder(source, vectors.shape[1], device)
         if isinstance(index, LSHIndex):
-            index._check_source(self.embeddings)
             return
         self._index.check(len(self.blocks))
         folder, database = Path(tempfile.mkdtemp(prefix="workbench-index-")), Database(self.blocks, vectors)

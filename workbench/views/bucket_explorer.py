@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from functools import lru_cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,6 +13,7 @@ import traitlets
 from workbench.errors import InvalidValue, check_id, check_int
 from workbench.retrieval import Embeddings
 from workbench.retrieval.blocks import as_blocks, sample_rows
+from workbench.retrieval.embedders import as_embedder
 from workbench.retrieval.retriever import QueryEmbedder, block_table
 from workbench.views.markup import bars, button, group, heading, note, number_box, tag, text, title
 from workbench.views.page import Page, state
@@ -59,13 +62,14 @@ class BucketExplorer(Page):
     probes = state(traitlets.Any(1))
 
     def __init__(self, index: LSHIndex, blocks: Any, embedder: Any, query: str) -> None:
-        self._index, self._blocks = index, None if blocks is None else as_blocks(blocks)
-        if self._blocks is not None and len(self._blocks) != len(index):
-            raise InvalidValue(f"There are {len(self._blocks):,} blocks for {len(index):,} rows; give one for each.")
-        if isinstance(embedder, Embeddings):
-            index._check_source(embedder)
-            if self._blocks is not None:
-                embedder._check_blocks(self._blocks)
+        if isinstance(embedder, str | os.PathLike) and (Path(embedder) / "vectors.npy").is_file():
+            embedder = Embeddings(embedder)
+        embeddings = embedder if isinstance(embedder, Embeddings) else None
+        if embeddings is not None:
+            index._check_source(embeddings)
+        elif embedder is not None:
+            index._check_embedder(embedder := as_embedder(embedder))
+        self._index, self._blocks = index, None if blocks is None else index._aligned(as_blocks(blocks), embeddings)
         self._embed = None if embedder is None else QueryEmbedder(embedder, index.vectors.shape[1])
         self._sample = sample_rows(len(index), _POINTS, 0)
         self._map, self._sample_buckets = _Map(index.vectors[self._sample]), index.hash(index.vectors[self._sample])

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from workbench.errors import InvalidValue, NotFound, check_int
+from workbench.errors import InvalidValue, check_int
 from workbench.retrieval.embedders.base import Embedder
 from workbench.retrieval.embedders.biencoder import BiEncoderEmbedder
 from workbench.retrieval.embedders.hub import HubEmbedder
@@ -31,11 +31,11 @@ def load_embedder(source: Any, *, tokenizer: Any = None, max_length: int | None 
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
         if path.exists() and not (path / "config.json").exists():
-            return BiEncoderEmbedder(path, tokenizer, length)
+            return BiEncoderEmbedder.load(path, tokenizer, length)
         if tokenizer is None:
             return HubEmbedder(os.fspath(source), length)
     elif hasattr(source, "embed_context") or hasattr(source, "load_into"):
-        return BiEncoderEmbedder(source, tokenizer, length)
+        return BiEncoderEmbedder.load(source, tokenizer, length)
     raise InvalidValue(
         f"source={source!r:.200} is not valid here; give a bi-encoder, or a Hugging Face encoder without tokenizer=."
     )
@@ -48,6 +48,8 @@ def as_embedder(embedder: Any) -> Embedder:
         return TfidfEmbedder()
     if isinstance(embedder, str) and (match := re.fullmatch(r"tfidf(?:-(\d+))?", embedder)):
         return TfidfEmbedder(int(match[1] or 256))
+    if isinstance(embedder, str) and embedder.lower() in ("bm25", "hybrid", "lsh") and not Path(embedder).exists():
+        raise InvalidValue(f"embedder={embedder!r} names an index; pass it as index={embedder.lower()!r}.")
     ours = any(hasattr(embedder, name) for name in ("embed_context", "load_into", "checkpoints"))
     return load_embedder(embedder) if ours or isinstance(embedder, str | os.PathLike) else OwnEmbedder(embedder)
 
@@ -58,12 +60,9 @@ def stored_embedder(record: dict[str, Any], folder: Path) -> Embedder:
         return TfidfEmbedder(record["dim"], folder)
     if record["type"] == "own":
         raise InvalidValue(f"These vectors come from your own {record['name']}, which is not stored; pass embedder=.")
-    if record["type"] == "hub":
-        embedder: Embedder = HubEmbedder(record["name"], record.get("max_length"))
-    elif Path(record["name"]).exists():
-        embedder = BiEncoderEmbedder(record["name"], folder, record["max_length"])
-    else:
-        raise NotFound(f"{record['name']}, which embedded {folder}, is gone; pass its new place as embedder=.")
+    if record["type"] == "biencoder":
+        return BiEncoderEmbedder.stored(record, folder)
+    embedder = HubEmbedder(record["name"], record.get("max_length"))
     if embedder.fingerprint != record["fingerprint"]:
         raise InvalidValue(
             f"{record['name']} has changed since it embedded {folder}; pass the earlier model as embedder=, or build "

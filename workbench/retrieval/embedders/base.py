@@ -41,6 +41,10 @@ class Embedder:
     def save(self, folder: Path, sample: Callable[[], list[str]], seed: int) -> None:
         """Write what is needed to embed more text later, fitting it on ``sample()`` if it is not fitted yet."""
 
+    def saved_in(self, folder: Path) -> Embedder:
+        """The same embedder, to send to workers, without what they can read where ``save`` wrote."""
+        return self
+
     def on(self, device: str, folder: Path | None = None) -> Embedder:
         """An embedder that is ready to run. ``folder`` is where ``save`` wrote."""
         return self

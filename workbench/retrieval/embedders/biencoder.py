@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import copy
+import shutil
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -15,9 +16,11 @@ from workbench.corpus import ICTBlocks, Tokenizer
 from workbench.corpus.encoding import Encoder
 from workbench.corpus.ict import Frame
 from workbench.errors import InvalidValue
+from workbench.models import ModelConfig
 from workbench.retrieval.blocks import Blocks, titles_of
 from workbench.retrieval.embedders.base import Embedder, ModelEmbedder, Tokens
 
+_WEIGHTS = "biencoder.safetensors"
 _LONGEST_WITHOUT_POSITIONS = 8192
 
 
@@ -33,60 +36,78 @@ def _open(source: Any) -> Any:
     return opened
 
 
-def _vocabulary_of(checkpoint: Any) -> Path:
+def _vocabulary_of(path: Path | None, stored: Path | None, megatron: dict[str, Any]) -> Path:
     """Megatron stores no tokenizer, only the path that its vocabulary had."""
-    named = Path(str(checkpoint.info.megatron.get("vocab_file") or "vocab.txt"))
-    folders = (checkpoint.path, checkpoint.path.parent)
-    beside = [folder / name for folder in folders for name in (named.name, "vocab.txt")] + [named] * named.is_absolute()
-    if found := checkpoint.tokenizer or next((file for file in beside if file.is_file()), None):
+    named = Path(str(megatron.get("vocab_file") or "vocab.txt"))
+    beside = [folder / name for folder in ((path, path.parent) if path else ()) for name in (named.name, "vocab.txt")]
+    if found := stored or next((file for file in beside + [named] * named.is_absolute() if file.is_file()), None):
         return found
-    raise InvalidValue(
-        f"{checkpoint.path} holds no tokenizer; put its vocab.txt there, or pass "
-        "embedder=load_embedder(path, tokenizer=...)."
-    )
+    raise InvalidValue(f"{path or 'This model'} holds no tokenizer; pass embedder=load_embedder(..., tokenizer=...).")
 
 
 class BiEncoderEmbedder(ModelEmbedder):
+    """Its weights are stored with the vectors, because a run deletes its older checkpoints."""
+
     type = "biencoder"
 
-    def __init__(self, source: Any, tokenizer: Any = None, max_length: int | None = None) -> None:
-        """``source`` is a checkpoint, a run, or a loaded model."""
-        self._module = source if hasattr(source, "embed_context") else None
-        self._checkpoint = cast(Any, None if self._module else _open(source))
-        self._config = config = source.config if self._module else self._checkpoint.config
-        self.name = "bi-encoder" if self._checkpoint is None else str(self._checkpoint.path)
-        if self._module or not isinstance(source, str | Path):  # Nothing on disk could give it back.
-            self.type = "own"
-        if tokenizer is None and self._module:
-            raise InvalidValue("A loaded model has no tokenizer; pass embedder=load_embedder(model, tokenizer=...).")
-        self._tokenizer = Tokenizer.load(_vocabulary_of(self._checkpoint) if tokenizer is None else tokenizer)
-        if self._tokenizer.vocab_size > (rows := config.vocab_size or config.vocab_rows):
-            raise InvalidValue(
-                f"{self._tokenizer} has more tokens than the {rows:,} of {self.name}; pass the model's tokenizer."
-            )
+    def __init__(
+        self, name: str, config: ModelConfig, weights: dict[str, Any] | Path, tokenizer: Tokenizer, length: int
+    ) -> None:
+        self.name, self._config, self._weights, self._tokenizer, self._length = name, config, weights, tokenizer, length
+        self._frame = Frame(tokenizer)
+        self.pad_id = self._frame.pad
+        self._towers: dict[str, Any] = {}
+
+    @classmethod
+    def load(cls, source: Any, tokenizer: Any, max_length: int | None) -> BiEncoderEmbedder:
+        """From a checkpoint, a run, or a loaded model."""
+        origin: tuple[Any, ...]
+        if hasattr(source, "embed_context"):
+            name, config, origin = "bi-encoder", source.config, (*source.origin, {})
+            weights = {key: value.detach().to("cpu", copy=True) for key, value in source.weights().items()}
+        else:
+            opened = _open(source)
+            name, config = str(opened.path), opened.config.padded(1)
+            origin = (opened.path, opened.tokenizer, opened.info.megatron)
+            weights = {key: opened.tensor(key, config) for key in opened.specs}
+        loaded = Tokenizer.load(_vocabulary_of(*origin) if tokenizer is None else tokenizer)
+        if loaded.vocab_size > (rows := config.vocab_size or config.vocab_rows):
+            raise InvalidValue(f"{loaded} has more tokens than the {rows:,} of {name}; pass the model's tokenizer.")
         positioned = config.tower == "transformer" and config.positions == "learned"
         limit = config.max_positions if positioned else _LONGEST_WITHOUT_POSITIONS
         if positioned and (max_length or 0) > limit:
             raise InvalidValue(f"max_length={max_length} outruns the model's {limit} positions; shorten it.")
-        self._length = max_length or limit
-        self._frame = Frame(self._tokenizer)
-        self.pad_id = self._frame.pad
-        self._towers: dict[str, Any] = {}
+        return cls(name, config, weights, loaded, max_length or limit)
+
+    @classmethod
+    def stored(cls, record: dict[str, Any], folder: Path) -> BiEncoderEmbedder:
+        config, tokenizer = ModelConfig.from_dict(record["config"]), Tokenizer.load(folder)
+        embedder = cls(record["name"], config, folder / _WEIGHTS, tokenizer, record["max_length"])
+        vars(embedder)["fingerprint"] = record["fingerprint"]
+        return embedder
 
     @cached_property
     def fingerprint(self) -> str:
-        if self._module is None:
-            weights = self._checkpoint.fingerprint()
-        else:
-            tensors = (tensor.detach().float().cpu().numpy() for tensor in self._module.weights().values())
-            weights = store.fingerprint(self._config.to_dict(), *tensors)
-        return store.fingerprint(weights, self._tokenizer.fingerprint, self._length)
+        assert isinstance(self._weights, dict)
+        weights = {name: store.fingerprint(tensor.float().numpy()) for name, tensor in self._weights.items()}
+        return store.fingerprint(self._config.to_dict(), weights, self._tokenizer.fingerprint, self._length)
 
     def record(self) -> dict[str, Any]:
-        return {**super().record(), "max_length": self._length}
+        return {**super().record(), "max_length": self._length, "config": self._config.to_dict()}
 
     def save(self, folder: Path, sample: Callable[[], list[str]], seed: int) -> None:
+        from safetensors.torch import save_file
+
         self._tokenizer.save(folder)
+        if isinstance(self._weights, Path):
+            shutil.copyfile(self._weights, folder / _WEIGHTS)
+        else:  # Cloned, as two towers that start from one encoder share their tensors.
+            save_file({name: tensor.contiguous().clone() for name, tensor in self._weights.items()}, folder / _WEIGHTS)
+
+    def saved_in(self, folder: Path) -> Embedder:
+        saved = self.stored(self.record(), folder)
+        saved.shard_rows = self.shard_rows
+        return saved
 
     def on(self, device: str, folder: Path | None = None) -> Embedder:
         ready = copy.copy(self)
@@ -96,12 +117,19 @@ class BiEncoderEmbedder(ModelEmbedder):
     def _tower(self, name: str) -> Any:
         """Each is loaded when it is first needed."""
         import torch
+        from safetensors.torch import load_file
 
-        from workbench.checkpoints import load_model
+        from workbench.models import build_model
 
-        key = "context" if self._config.shared_towers or self._module else name
+        key = "shared" if self._config.shared_towers else name
         if key not in self._towers:
-            model = copy.deepcopy(self._module) if self._module else load_model(self._checkpoint, tower=key)
+            with torch.device("meta"):
+                model: Any = build_model(self._config)
+            model.keep_tower(name)
+            weights = load_file(self._weights) if isinstance(self._weights, Path) else self._weights
+            if not model.weights().keys() <= weights.keys():
+                raise InvalidValue(f"This bi-encoder was loaded without its {name} tower; load it without tower=.")
+            model.load_state_dict({tensor: weights[tensor] for tensor in model.weights()}, assign=True)
             half = self._device != "cpu" and self._config.tower == "transformer"
             self._towers[key] = model.eval().to(self._device, torch.float16 if half else torch.float32)
         return getattr(self._towers[key], f"embed_{name}")

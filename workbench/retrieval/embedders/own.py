@@ -46,7 +46,10 @@ class OwnEmbedder(Embedder):
         for start in range(0, len(texts), batch_size):
             batch = list(texts[start : start + batch_size])
             result = function(batch)
-            vectors = np.asarray(result.detach().float().cpu() if hasattr(result, "detach") else result)
+            try:
+                vectors = np.asarray(result.detach().float().cpu() if hasattr(result, "detach") else result)
+            except ValueError:  # Rows of unequal lengths.
+                vectors = np.empty(len(result), object)
             uneven = bool(parts) and vectors.shape[1:] != parts[0].shape[1:]
             if vectors.ndim != 2 or len(vectors) != len(batch) or vectors.dtype.kind not in "fiub" or uneven:
                 raise InvalidValue(

@@ -17,6 +17,7 @@ from workbench.retrieval.embedders.base import normalize
 _VALUES_AT_ONCE = 1 << 20
 _CENTER_ROWS = 100_000
 _RANDOM_SHARE = 0.5
+_ROWS_PER_COLUMN, _CROWDED, _BALANCING_TURNS = 8, 4, 3
 
 
 def as_vectors(name: str, vectors: Any, dim: int | None = None, owner: str = "the index") -> np.ndarray:
@@ -62,14 +63,24 @@ def mean_of(vectors: np.ndarray, seed: int) -> np.ndarray:
 def fitted_matrix(vectors: np.ndarray, mean: np.ndarray, buckets: int, tables: int, seed: int) -> np.ndarray:
     """Each random column is pulled towards a random centred vector, or its opposite, so its mean is still zero.
 
-    Buckets then lie where the data does, and are small where it is dense.
+    Buckets then lie where the data does. The columns that a sample uses least are moved into the fullest buckets.
     """
-    matrix = random_matrix(vectors.shape[1], buckets, tables, seed)
+    matrix, half = random_matrix(vectors.shape[1], buckets, tables, seed), buckets // 2
     for table, columns in enumerate(matrix):
         rng = np.random.default_rng([seed, table, 1])
-        rows = rng.choice(len(vectors), buckets // 2, replace=len(vectors) < buckets // 2)
-        towards = normalize(check_finite("vectors", vectors[rows], rows) - mean) * rng.choice([-1, 1], (len(rows), 1))
-        columns[:] = normalize(towards + _RANDOM_SHARE * columns.T).T
+        rows = rng.permutation(sample_rows(len(vectors), _ROWS_PER_COLUMN * half, int(rng.integers(2**32))))
+        sample = normalize((check_finite("vectors", vectors[rows], rows) - mean).astype(np.float32))
+        noise, signs = _RANDOM_SHARE * columns.T, rng.choice(np.array([-1, 1], np.float32), (half, 1))
+        anchors = np.arange(half) % len(sample)
+        for turns_left in reversed(range(_BALANCING_TURNS + 1)):
+            columns[:] = normalize(signs * sample[anchors] + noise).T
+            if not turns_left:
+                break
+            owners = CrossPolytope(columns[None], np.zeros_like(sample[0])).hash(sample)[:, 0] % half
+            counts = np.bincount(owners, minlength=half)
+            crowded = rng.permutation(np.flatnonzero(counts[owners] > _CROWDED * _ROWS_PER_COLUMN))
+            crowded = crowded[: len(crowded) // _ROWS_PER_COLUMN]
+            anchors[np.argsort(counts, kind="stable")[: len(crowded)]] = crowded
     return matrix
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import os
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
@@ -12,7 +14,8 @@ import numpy as np
 
 from workbench import launch, store
 from workbench.errors import Conflict, InvalidValue, WorkbenchError, check_bool, check_float, check_id, check_int
-from workbench.retrieval.blocks import find_repeat, row_ranges
+from workbench.retrieval.blocks import Blocks, find_repeat, row_ranges
+from workbench.retrieval.embedders import Embedder
 from workbench.retrieval.embeddings import Embeddings, link_or_copy
 from workbench.retrieval.indexes.base import Found
 from workbench.retrieval.indexes.buckets import Setting, Tables, write_tables
@@ -39,9 +42,10 @@ _UNTUNED_SHARE, _LEAST_ROWS = 0.02, 512
 
 
 class _Vectors:
-    """What is indexed or added: an array, or ``Embeddings``."""
+    """What is indexed or added: an array, or ``Embeddings`` or their folder."""
 
     def __init__(self, given: Any, dim: int | None = None) -> None:
+        given = Embeddings(given) if isinstance(given, str | os.PathLike) else given
         self.embeddings = given if isinstance(given, Embeddings) else None
         self.array = as_vectors("vectors", self.embeddings.vectors if self.embeddings else given, dim)
         if not len(self.array):
@@ -199,20 +203,43 @@ class LSHIndex:
             index._check_source(embeddings)
         return index
 
+    def _parts(self) -> dict[str, range]:
+        """The rows of the first vectors and of each addition, by their fingerprints."""
+        edges = itertools.pairwise([0, *self._folder.summary["edges"]])
+        digests = [value for name, value in self._folder.inputs.items() if name.startswith((_SOURCE, _ADDITION))]
+        return {digest: range(*edge) for digest, edge in zip(digests, edges, strict=True)}
+
     def _check_source(self, vectors: Any) -> None:
-        given = _Vectors(vectors)
-        if given.fingerprint == self._folder.inputs[_SOURCE] and len(given.array) == len(self):
-            return
-        renamed = given.ids is not None and self._ids is not None and not np.array_equal(given.ids, self._ids)
-        if (
-            renamed
-            or given.array.shape != self.vectors.shape
-            or not all(np.array_equal(given.array[rows], self.vectors[rows]) for rows in row_ranges(len(self)))
-        ):
+        """Refuse vectors that are neither all of ours, nor those that we began with, nor one addition."""
+        given, parts = _Vectors(vectors), self._parts()
+
+        def equal(rows: range) -> bool:
+            ours, ids = self.vectors[rows.start : rows.stop], self.ids[rows.start : rows.stop]
+            renamed = given.ids is not None and self._ids is not None and not np.array_equal(given.ids, ids)
+            if renamed or given.array.shape != ours.shape:
+                return False
+            return all(np.array_equal(given.array[part], ours[part]) for part in row_ranges(len(ours)))
+
+        if given.fingerprint not in parts and not any(map(equal, (range(len(self)), *parts.values()))):
             name = given.embeddings.path if given.embeddings else "this array"
             raise InvalidValue(
                 f"The index in {self.path} was built from other embeddings, of shape {self.vectors.shape}, than "
                 f"{name}, of shape {given.array.shape}; build one from these, or open the embeddings that it holds."
+            )
+
+    def _aligned(self, blocks: Blocks, embeddings: Embeddings | None) -> Blocks:
+        """A block for each row. Once vectors are added, no ``Embeddings`` can vouch for all of the text."""
+        grown = len(self._parts()) > 1
+        if len(blocks) != len(self):
+            remedy = "give the first blocks and then those of each add()" if grown else "give one for each"
+            raise InvalidValue(f"There are {len(blocks):,} blocks for {len(self):,} rows; {remedy}.")
+        return blocks if grown or embeddings is None else embeddings._aligned(blocks)
+
+    def _check_embedder(self, embedder: Embedder) -> None:
+        if self._folder.summary["space"] not in (None, embedder.fingerprint):
+            raise InvalidValue(
+                f"The vectors in {self.path} come from another embedder than this {embedder.name}; pass the "
+                "Embeddings that it was built from."
             )
 
     def add(self, vectors: Any) -> np.ndarray:
@@ -220,12 +247,9 @@ class LSHIndex:
         self._load(self.path)
         new = _Vectors(vectors, self.vectors.shape[1])
         stored, digest = self._folder, new.fingerprint
-        edges, additions = (
-            stored.summary["edges"],
-            [v for name, v in stored.inputs.items() if name.startswith(_ADDITION)],
-        )
-        if digest in additions:
-            return np.arange(*edges[additions.index(digest) :][:2])
+        edges = stored.summary["edges"]
+        if digest in (parts := self._parts()):
+            return np.array(parts[digest])
         if None not in (new.space, stored.summary["space"]) and new.space != stored.summary["space"]:
             raise InvalidValue(
                 f"These vectors come from another embedder than those in {self.path}; embed the new text with "
@@ -237,8 +261,8 @@ class LSHIndex:
             if repeat := find_repeat(ids := np.concatenate([self.ids, more])):
                 raise InvalidValue(f"The id {ids[repeat[0]]} is in {self.path} already; give new blocks new ids.")
         hasher, total = self._tables.hasher, len(self) + len(new.array)
-        parts = row_ranges(len(new.array))
-        hashes = np.concatenate([hasher.hash(check_finite("vectors", new.array[rows], rows)) for rows in parts])
+        pieces = row_ranges(len(new.array))
+        hashes = np.concatenate([hasher.hash(check_finite("vectors", new.array[rows], rows)) for rows in pieces])
         plan = store.Plan(KIND, VERSION, stored.parameters, stored.inputs | {f"{_ADDITION}{len(edges)}": digest})
         with store.build(self.path, plan, overwrite=True) as job:
             if job.needed:
