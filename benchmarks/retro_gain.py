@@ -4,7 +4,7 @@
 
 trained    runs the train_retro notebook, and compares its Retro with its separately trained baseline
 context    shows distilgpt2 the neighbours in its context
-retrofit   retrofits distilgpt2 with its base frozen, and compares true neighbours with random ones
+retrofit   retrofits distilgpt2, trains the cross-attention's output, and compares true neighbours with random ones
 
 Each takes some minutes on a CPU. With --out, finished work is kept for the next call.
 """
@@ -16,6 +16,7 @@ from pathlib import Path
 import workbench as wb
 from workbench import notebook
 from workbench.notebook.running import run_notebook
+from workbench.train import RetroLM
 
 NOTEBOOK = Path(__file__).parents[1] / "notebooks" / "train_retro.ipynb"
 MODEL = "distilbert/distilgpt2"
@@ -24,7 +25,7 @@ MODEL = "distilbert/distilgpt2"
 def trained(out):
     run_notebook(NOTEBOOK, out / "train_retro.ipynb", {"source": "docstrings", "out": str(out / "trained")})
     retro = wb.RetroInspector(out / "trained" / "retro-auto")
-    return retro.evaluate(out / "trained" / "retro", baseline=out / "trained" / "gpt", limit=None), "baseline"
+    return retro.evaluate(out / "trained" / "retro", baseline=out / "trained" / "gpt"), "baseline"
 
 
 def neighbors(out, seq_length):
@@ -36,15 +37,21 @@ def context(out):
     return neighbors(out, 256).evaluate(MODEL, limit=240), "off"
 
 
+class OutputOnly(RetroLM):
+    """In so short a run, a trainable encoder of this width collapses to a constant, and all neighbours score alike."""
+
+    def is_frozen(self, name):
+        return ".encoder." in name or ".cross_attention.out." not in name
+
+
 def retrofit(out):
     retro = neighbors(out, 128)
     model = wb.retrofit(MODEL, retro_layers=(6,), encoder_layers=1, num_neighbors=1, cross_attention="copy_ready")
     config = wb.TrainConfig(
-        train_steps=30, global_batch_size=4, lr=5e-4, warmup_steps=4, freeze_base=True, val_every=0, save_every=0
+        train_steps=30, global_batch_size=4, lr=5e-3, warmup_steps=4, freeze_base=True, val_every=0, save_every=0
     )
-    run = wb.Trainer(
-        model, retro, out / "retrofit", config, model_settings={"dropout": 0, "attention_dropout": 0}
-    ).fit()
+    settings = {"dropout": 0, "attention_dropout": 0}
+    run = wb.Trainer(model, retro, out / "retrofit", config, model_settings=settings, objective=OutputOnly).fit()
     return retro.evaluate(run, limit=100), "random"
 
 
@@ -59,7 +66,8 @@ if __name__ == "__main__":
         for case in options.cases:
             evaluation, against = CASES[case]((options.out or Path(scratch)).absolute())
             columns = ["chunks", "loss", "gain", "gain_low", "gain_high"]
-            tables = evaluation.summary(against), evaluation.by_next_overlap(against=against)
+            splits = evaluation.summary, evaluation.by_next_overlap, evaluation.by_same_document
+            tables = [split(against=against) for split in splits]
             print(
                 f"\n{case}: gain over {against!r}", *(table[columns].round(2) for table in tables), sep="\n", flush=True
             )

@@ -13,6 +13,7 @@ layers: 12
 hidden: 768
 heads: 12
 encoder_layers: 2
+retro_layers: [6, 9, 12]
 num_neighbors: 2
 cross_attention: paper
 

@@ -56,6 +56,7 @@ def tokens(sample_retro, models, bm25):
             real = np.flatnonzero(sample["text_mask"][chunk * SIZE : (chunk + 1) * SIZE])
             facts = {"sample_id": number, "chunk": chunk, "next_overlap": longest(sample, chunk, chunk - 1, 2)}
             facts["ratio"] = longest(sample, chunk, chunk, 10) / max(len(real), 1)
+            facts["same"] = sample_retro.tokenizer.eod_id not in sample["text"][(chunk - 1) * SIZE : chunk * SIZE]
             for position in real:
                 at = chunk * SIZE + position
                 token = sample["text"][at]
@@ -88,6 +89,7 @@ def test_splits_match_a_plain_grouping(evaluation, tokens):
     assert (
         on(evaluation.by_dataset()).tolist() == pytest.approx([tokens.on.mean()]) and evaluation.overlap_neighbors == 6
     )
+    assert on(evaluation.by_same_document()).to_dict() == pytest.approx(tokens.groupby("same").on.mean().to_dict())
     by_overlap = on(evaluation.by_overlap())
     assert by_overlap.index[[0, -1]].tolist() == [1 / 8, 1]
     assert_allclose(by_overlap, [tokens.on[tokens.ratio <= alpha].mean() for alpha in by_overlap.index], atol=1e-5)

@@ -62,7 +62,7 @@ def short_steps(retro: RetroInspector, global_batch_size: Any = 8) -> int:
 
 
 def small_run(retro: RetroInspector, folder: Path, kind: str = "retro", **options: Any) -> Run:
-    """Train ``train_retro``'s default model, or with ``kind="gpt"`` its baseline, in ``folder / kind``."""
+    """Train a small Retro that reads one neighbour, or with ``kind="gpt"`` its baseline, in ``folder / kind``."""
     model = ModelConfig(
         kind="retro", layers=2, hidden=64, encoder_layers=1, num_neighbors=1, cross_attention="copy_ready"
     )

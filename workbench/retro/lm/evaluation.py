@@ -135,6 +135,11 @@ class Evaluation:
         names = self._chunks["dataset"]
         return self._split("dataset", {name: (names == name).to_numpy()[:, None] for name in names.unique()}, against)
 
+    def by_same_document(self, against: str | None = None) -> pd.DataFrame:
+        """Split by whether a chunk continues the document that retrieved its neighbours, or opens another."""
+        same = self._chunks["same_document"].to_numpy()[:, None]
+        return self._split("same_document", {True: same, False: ~same}, against)
+
     def by_position(self, against: str | None = None) -> pd.DataFrame:
         """Split by a token's position in its chunk. Bytes are counted by the chunk, so it has no bits per byte."""
         positions = np.arange(self._mask.shape[1])

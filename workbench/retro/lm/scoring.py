@@ -144,6 +144,7 @@ class Experiment:
             "chunk_id": np.arange(tokens.shape[1]),
             "dataset": np.array([[backend.dataset_name(self._split, int(number))] for number in samples.dataset]),
             "document": samples.documents[:, 1:-1],
+            "same_document": samples.documents[:, 1:-1] == samples.documents[:, :-2],
             "tokens": mask.sum(-1),
             "bytes": (np.where(tokens == backend.end_token, 1, sizes[:, 1:-1]) * mask).sum(-1),
             "overlap_ratio": own / np.maximum(mask.sum(-1), 1),
