@@ -18,13 +18,6 @@ MODELS = {
 }
 
 
-@pytest.fixture(scope="module", params=[pytest.param("cpu", marks=pytest.mark.slow), "cuda"])
-def device(request):
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA GPU")
-    return request.param
-
-
 @pytest.fixture(scope="module")
 def blocks(tmp_path_factory):
     out = tmp_path_factory.mktemp("corpus")
