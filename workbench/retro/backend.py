@@ -144,8 +144,8 @@ class Backend(ABC):
     def embedder_tokens(self, text: str) -> list[int]: ...
 
     @abstractmethod
-    def search(self, texts: list[str], k: int) -> tuple[np.ndarray, np.ndarray]:
-        """Scores and database ids, (text, k)."""
+    def search(self, texts: list[str], k: int, *, queries: bool = True) -> tuple[np.ndarray, np.ndarray]:
+        """Scores and database ids, (text, k). Without ``queries``, texts are embedded as stored chunks were."""
 
     @abstractmethod
     def lend(self, embedder: Embedder | None, device: str) -> None:

@@ -234,8 +234,8 @@ class FolderBackend(Backend):
             return self._searcher.index.tokenize(text)
         return self.embedder.tokenize(text)
 
-    def search(self, texts: list[str], k: int) -> tuple[np.ndarray, np.ndarray]:
-        vectors = self.ready_embedder.embed(texts, queries=True) if self._searcher.index.uses_vectors else None
+    def search(self, texts: list[str], k: int, *, queries: bool = True) -> tuple[np.ndarray, np.ndarray]:
+        vectors = self.ready_embedder.embed(texts, queries=queries) if self._searcher.index.uses_vectors else None
         return self._searcher(Queries(vectors, texts), k)
 
     def describe(self) -> dict[str, Any]:

@@ -258,8 +258,8 @@ class MegatronBackend(Backend):
             )
         return Searcher(self, self._embedder)
 
-    def search(self, texts: list[str], k: int) -> tuple[np.ndarray, np.ndarray]:
-        return self._searcher(texts, k)
+    def search(self, texts: list[str], k: int, *, queries: bool = True) -> tuple[np.ndarray, np.ndarray]:
+        return self._searcher(texts, k, queries)
 
     def describe(self) -> dict[str, Any]:
         facts: dict[str, Any] = {"layout": f"Megatron, {self._settings.file.name}"}

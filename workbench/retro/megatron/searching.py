@@ -56,8 +56,8 @@ class Searcher:
         if (lists := faiss.try_extract_index_ivf(self._index)) is not None:
             lists.nprobe = min(lists.nlist, 256)
 
-    def __call__(self, texts: list[str], k: int) -> Found:
-        queries = self._embedder.embed(texts, queries=True)
+    def __call__(self, texts: list[str], k: int, as_queries: bool) -> Found:
+        queries = self._embedder.embed(texts, queries=as_queries)
         if self._index is None:
             scores, rows = exact_search(self._vectors, queries, k)
         elif queries.shape[1] != self._index.d:
