@@ -38,7 +38,7 @@ def context(out):
 
 
 class OutputOnly(RetroLM):
-    """In so short a run, a trainable encoder of this width collapses to a constant, and all neighbours score alike."""
+    """With all the new weights trained, so short a run ends with a model that scores all neighbours alike."""
 
     def is_frozen(self, name):
         return ".encoder." in name or ".cross_attention.out." not in name

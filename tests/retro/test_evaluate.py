@@ -120,6 +120,14 @@ def test_a_share_of_the_database_is_whole_documents_searched_to_the_end(sample_r
         assert found.tolist() == ranked[small[ranked]].head(5).tolist()
 
 
+def test_a_new_search_embeds_chunks_as_the_build_did(sample_retro, monkeypatch):
+    """A bi-encoder gives a query another vector than a block of the same text."""
+    backend = sample_retro._backend
+    embed, sample = backend.ready_embedder.embed, backend.sample("valid", 0)
+    monkeypatch.setattr(backend.ready_embedder, "embed", lambda texts, queries: embed(texts) * (-1 if queries else 1))
+    assert np.array_equal(search_chunks(backend, sample.tokens[:3], sample.mask[:3], 1), sample.neighbors[:3, :1])
+
+
 def test_intervals_resample_documents_not_chunks():
     """Forty documents of fifty equal chunks are forty observations, and a paired gain has none of their spread."""
     levels = np.random.default_rng(0).normal(3, 1, 40)

@@ -33,7 +33,7 @@ def search_chunks(
         asked, waiting, step = waiting, [], max(1, _CANDIDATES_AT_ONCE // depth)
         for start in range(0, len(asked), step):
             rows = asked[start : start + step]
-            ids = backend.search([texts[row] for row in rows], depth)[1]
+            ids = backend.search([texts[row] for row in rows], depth, queries=False)[1]  # Embedded as in the build.
             for row, candidates, allowed in zip(rows, ids, in_share(backend, ids, share, seed), strict=True):
                 best = candidates[allowed][:k]
                 result[row, : len(best)] = best
