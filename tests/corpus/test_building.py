@@ -63,6 +63,16 @@ def test_rows_decode_together_as_they_do_alone(engines):
         assert tokenizer._decode_rows(tokens, lengths) == expected
 
 
+def test_a_fingerprint_follows_the_ids_not_the_files(tmp_path, sample_corpus):
+    tokenizer = sample_corpus.tokenizer
+    tokenizer.backend.model.save(str(tmp_path))
+    assert wb.Tokenizer.load(tmp_path).fingerprint == tokenizer.fingerprint
+    extended = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
+    extended.add_tokens([',"vocab":'])
+    unigram = tokenizers.Tokenizer(tokenizers.models.Unigram([("<unk>", 0.0), ("a", -1.0)], 0))
+    assert len({wb.Tokenizer.load(other).fingerprint for other in (tokenizer, extended, unigram)}) == 3
+
+
 def test_a_large_vocabulary_gets_wide_tokens(tmp_path):
     corpus = corpus_of_ids(tmp_path, [[69_998, 65_536, 1]], size=70_000)
     assert wb.Corpus.open(corpus.prefix)[0].tolist() == [69_998, 65_536, 1, 69_999]

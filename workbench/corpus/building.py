@@ -88,7 +88,7 @@ def build_corpus(
             (tokenizer or Tokenizer._train(_training_text(shards, settings), settings.vocab_size)).save(folder)
 
         job.step("tokenizer", save_tokenizer)
-        setup = partial(_ShardWriter, job.step_path("tokenizer"), shards, settings)
+        setup = partial(_ShardWriter, tokenizer or job.step_path("tokenizer"), shards, settings)
         launch.run_shards(job, len(shards), setup, workers=workers, description="Tokenizing")
         job.finish(partial(_merge, job, len(shards), names, settings))
 
@@ -174,7 +174,7 @@ def _keys(records: Records, reader: Reader) -> list[int]:
 
 
 class _ShardWriter:
-    def __init__(self, tokenizer: Path, shards: list[list[Part]], settings: Settings, _device: str) -> None:
+    def __init__(self, tokenizer: Tokenizer | Path, shards: list[list[Part]], settings: Settings, _device: str) -> None:
         self._tokenizer = Tokenizer.load(tokenizer)
         self._engine = choose_engine(self._tokenizer, settings.engine)
         self._encode = Encoder(self._tokenizer, self._engine)

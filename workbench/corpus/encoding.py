@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import importlib.util
 import itertools
-import json
+from typing import Any
 
 import numpy as np
+from tokenizers.pre_tokenizers import ByteLevel
 
 from workbench.corpus.tokenizer import Tokenizer
 from workbench.errors import InvalidValue, check_choice
 
 _BATCH_CHARACTERS = 1 << 19  # An Encoding takes about 100 bytes a token.
+_CHARACTERS_PER_CACHE = 40_000_000  # gigatoken remembers every word that it has seen, until it is started afresh.
 
 
 def choose_engine(tokenizer: Tokenizer, engine: str) -> str:
     """gigatoken serves GPT-2's kind of byte-level BPE, the kind that the differential tests cover."""
     if check_choice("engine", engine, ("auto", "gigatoken", "tokenizers")) == "tokenizers":
         return engine
-    record = json.loads(tokenizer.backend.to_str())
+    record = tokenizer._outline[0]
     model, splitter = record["model"], record["pre_tokenizer"] or {}
     options = ("dropout", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback", "ignore_merges")
     covered = (
@@ -27,7 +29,7 @@ def choose_engine(tokenizer: Tokenizer, engine: str) -> str:
         and record["normalizer"] is None
         and (splitter.get("type"), splitter.get("use_regex"), splitter.get("add_prefix_space"))
         == ("ByteLevel", True, False)
-        and sum(len(token) == 1 for token in model["vocab"]) == 256
+        and None not in map(tokenizer.backend.model.token_to_id, ByteLevel.alphabet())
         and not any(token["single_word"] for token in record["added_tokens"])
     )
     if covered and importlib.util.find_spec("gigatoken"):
@@ -40,20 +42,28 @@ def choose_engine(tokenizer: Tokenizer, engine: str) -> str:
 class Encoder:
     def __init__(self, tokenizer: Tokenizer, engine: str) -> None:
         self._tokenizer = tokenizer
-        self._fast = None
+        self._fast: Any = None
+        self._seen = 0
         if engine == "gigatoken":
-            import gigatoken
-
-            self._fast = gigatoken.Tokenizer.from_json(tokenizer.backend.to_str()).backend
+            self._start_fast()
             self._is_added = np.zeros(tokenizer.vocab_size, bool)
             self._is_added[list(tokenizer.backend.get_added_tokens_decoder())] = True
             self._tried = np.zeros(0x110000, bool)
             self._disputed: set[str] = set()
 
+    def _start_fast(self) -> None:
+        import gigatoken
+
+        self._fast = None
+        self._fast, self._seen = gigatoken.Tokenizer.from_json(self._tokenizer._json).backend, 0
+
     def __call__(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
         """All ids in a row, and how many each text has."""
         if self._fast is None:
             return _join(self._reference(texts))
+        if self._seen > _CHARACTERS_PER_CACHE:
+            self._start_fast()
+        self._seen += sum(map(len, texts))
         rows = list(map(self._fast.encode, texts))
         ids, lengths = _join(rows)
         # Added tokens have their own rules for the spaces around them; leave the rare texts that spell one out.
@@ -65,7 +75,6 @@ class Encoder:
 
     def _with_disputed_characters(self, texts: list[str]) -> list[int]:
         """The engines may know different versions of Unicode, so both are asked about each new character."""
-        assert self._fast is not None
         wide = [index for index, text in enumerate(texts) if not text.isascii()]
         for index in range(0, len(wide), 256):
             codes = np.frombuffer("".join(texts[i] for i in wide[index : index + 256]).encode("utf-32-le"), "<u4")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -113,7 +114,7 @@ class Tokenizer:
         """Write ``tokenizer.json`` and ``tokenizer_config.json``, which transformers reads too."""
         root = store.as_path("folder", folder)
         root.mkdir(parents=True, exist_ok=True)
-        (root / "tokenizer.json").write_text(self.backend.to_str(), encoding="utf-8")
+        (root / "tokenizer.json").write_text(self._json, encoding="utf-8")
         store.write_json(root / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", **self._roles})
 
     @cached_property
@@ -127,11 +128,22 @@ class Tokenizer:
         return tuple(sorted(added | {self.backend.token_to_id(token) for token in self._roles.values()}))
 
     @cached_property
+    def _json(self) -> str:
+        return str(self.backend.to_str())
+
+    @cached_property
+    def _outline(self) -> tuple[dict[str, Any], str]:
+        """The tokenizer's settings, and apart from them, unparsed, its vocabulary and merges, which come last."""
+        start = self._json.index(',"vocab":', self._json.index(',"model":{'))
+        return json.loads(self._json[:start] + "}}"), self._json[start:]
+
+    @cached_property
     def fingerprint(self) -> str:
         """Equal for tokenizers that give the same ids, whichever files they came from."""
-        record = json.loads(self.backend.to_str())
-        steps = json.dumps([record["normalizer"], record["pre_tokenizer"]], sort_keys=True)
-        return store.fingerprint(self.backend.get_vocab(), record["model"].get("merges"), steps, self.eod_id)
+        settings, tables = self._outline
+        size = self.backend.get_vocab_size(with_added_tokens=False)
+        added = [(token["id"], token["content"]) for token in settings["added_tokens"] if token["id"] >= size]
+        return store.fingerprint(tables.encode(), added, settings["normalizer"], settings["pre_tokenizer"], self.eod_id)
 
     def encode(self, text: str) -> list[int]:
         ids: list[int] = self.backend.encode(text, add_special_tokens=False).ids
@@ -190,8 +202,9 @@ def _declared(source: str) -> dict[str, Any]:
 def _read_backend(path: Path, declared: dict[str, Any]) -> tokenizers.Tokenizer:
     if path.suffix.lower() != ".json":
         return word_pieces(path, declared.get("do_lower_case"))
-    if isinstance(store.read_json(path).get("model"), dict):
-        return tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+    text = path.read_text(encoding="utf-8-sig")
+    if re.search(r'"model"\s*:\s*\{', text):
+        return tokenizers.Tokenizer.from_str(text)
     return _byte_pairs(path, path.with_name(path.stem.replace("vocab", "merges") + ".txt"))
 
 

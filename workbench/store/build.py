@@ -17,6 +17,7 @@ import json
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -154,12 +155,10 @@ class Build:
         if self.assist:
             return
         summary = write()
-        files = {}
-        for file in sorted(self.path.rglob("*")):
-            relative = file.relative_to(self.path)
-            if file.is_file() and not relative.parts[0].startswith("."):
-                sync(file)
-                files[relative.as_posix()] = {"bytes": file.stat().st_size, "checksum": checksum(file)}
+        found = (file.relative_to(self.path) for file in sorted(self.path.rglob("*")) if file.is_file())
+        names = [relative.as_posix() for relative in found if not relative.parts[0].startswith(".")]
+        with ThreadPoolExecutor(4) as threads:
+            files = dict(zip(names, threads.map(_seal, (self.path / name for name in names)), strict=True))
         old = _finished(self.root, self.plan, overwrite=True)
         if old is not None or not (self.root / MANIFEST).exists():
             for name in files.keys() - (old.files if old else {}).keys():
@@ -167,6 +166,11 @@ class Build:
                     raise Conflict(f"{self.root / name} is not the workbench's, and is in the way; move it, and rerun.")
         Folder(self.path, **asdict(self.plan), summary=summary, files=files).write()
         _publish(self.root)
+
+
+def _seal(file: Path) -> dict[str, Any]:
+    sync(file)
+    return {"bytes": file.stat().st_size, "checksum": checksum(file)}
 
 
 def _delete(root: Path, names: Iterable[str]) -> None:

@@ -183,7 +183,7 @@ class StreamReader:
 
     def _decode(self, data: bytes, line: int) -> str:
         try:
-            return data.decode().replace("\r\n", "\n")
+            return data.decode().replace("\r\n", "\n") if b"\r" in data else data.decode()
         except UnicodeDecodeError as error:
             import charset_normalizer
 
