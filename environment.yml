@@ -26,11 +26,12 @@ dependencies:
   - safetensors>=0.5
   - scikit-learn>=1.5
   - scipy>=1.13
-  - tensorboard>=2.17
   - tqdm>=4.66
   - transformers>=5.0
   - zstandard>=0.23
   - pip:
       # conda-forge's faiss needs an older MKL than its torch brings, and then fails to import.
       - faiss-cpu>=1.11
+      # conda-forge's tensorboard wants another protobuf than its torch and pyarrow do.
+      - tensorboard>=2.17
       - -e .
