@@ -13,7 +13,7 @@ demo: $(VENV)/.installed
 
 lab: $(VENV)/.installed
 	@test -f $(DEMO) || $(MAKE) demo
-	"$(BIN)/jupyter" lab --ServerApp.root_dir=. $(DEMO)
+	"$(BIN)/jupyter" lab --allow-root --ServerApp.root_dir=. $(DEMO)
 
 lint: $(VENV)/.installed-dev
 	"$(BIN)/ruff" check .
