@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -274,12 +274,12 @@ def _build(planned: Project, wanted: list[str], asked: set[str], pipeline: _Pipe
         if leads and pipeline.overwrite:
             Project(root, done, planned.defaults).remove_unused({stage["folder"] for stage in planned.stages.values()})
     if not leads:
-        _wait(lambda: _is_finished(planned, wanted), root)
+        _wait_for_leader(planned, wanted)
 
 
-def _wait(finished: Callable[[], bool], root: Path) -> None:
+def _wait_for_leader(planned: Project, wanted: list[str]) -> None:
     deadline = time.monotonic() + 600
-    while not finished():
+    while not _is_finished(planned, wanted):
         if time.monotonic() > deadline:
-            raise NotFound(f"Node 0 has not recorded the finished stages in {root}; see its log.")
+            raise NotFound(f"Node 0 has not recorded the finished stages in {planned.path}; see its log.")
         time.sleep(0.2)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from workbench.retrieval.indexes.approximate import FaissIndex, automatic_factory
+from workbench.retrieval.indexes.approximate import AUTOMATIC, FaissIndex
 from workbench.retrieval.indexes.base import Database, Found, Index, Queries, search_allowed
 from workbench.retrieval.indexes.bm25 import Bm25Index
 from workbench.retrieval.indexes.exact import ExactIndex
@@ -20,7 +20,7 @@ _EXACT_UP_TO_ROWS = 100_000
 def as_index(index: Any, rows: int) -> Index:
     """An index that is not built yet, for a database of ``rows``."""
     if index is None or (isinstance(index, str) and index.lower() == "auto"):
-        index = "exact" if rows <= _EXACT_UP_TO_ROWS else automatic_factory(rows)
+        index = "exact" if rows <= _EXACT_UP_TO_ROWS else AUTOMATIC
     if not isinstance(index, str):
         return OwnIndex(index)
     named = {"exact": ExactIndex, "bm25": Bm25Index, "hybrid": HybridIndex, "lsh": TunedLsh}.get(index.lower())

@@ -18,17 +18,12 @@ from workbench.retrieval.indexes.base import Database, Found, Index, Queries, Re
 from workbench.retrieval.indexes.exact import RecallTest
 
 _FILE, _LISTS = "index.faiss", "index.lists"
-_AUTOMATIC = "approximate"
+AUTOMATIC = "approximate"  # Stands for a factory that is chosen once the vectors' dimension is known.
 _TARGET_RECALL = 0.96
 _ROWS_AT_ONCE = 1 << 16
 SHARD_ROWS = 1 << 19
 _MOST_SHARDS = 512  # The merge maps every shard at once.
 _FLAT_QUANTIZER_ROWS = 20_000_000
-
-
-def automatic_factory(rows: int) -> str:
-    """The name under which the choice waits for the vectors' dimension."""
-    return _AUTOMATIC
 
 
 def choose_factory(rows: int, dim: int, memory: int) -> str:
@@ -59,7 +54,7 @@ class FaissIndex(RescoredIndex):
 
         return (
             choose_factory(len(vectors), vectors.shape[1], psutil.virtual_memory().total)
-            if self.name == _AUTOMATIC
+            if self.name == AUTOMATIC
             else self.name
         )
 
@@ -84,7 +79,7 @@ class FaissIndex(RescoredIndex):
         )
 
     def check(self, rows: int) -> None:
-        if self.name == _AUTOMATIC:
+        if self.name == AUTOMATIC:
             return
         try:
             self._create(768)
