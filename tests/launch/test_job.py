@@ -13,6 +13,7 @@ import workbench as wb
 from tests.train.support import descendants, wait_for, wait_until_gone
 from workbench import launch
 from workbench.errors import InvalidValue, WorkerFailed
+from workbench.launch.worker import is_alive
 
 
 def test_results_and_messages_come_back_without_torch():
@@ -107,3 +108,18 @@ def test_incomplete_nodes_are_refused(monkeypatch):
         wb.Nodes.detect(2)
     with pytest.raises(InvalidValue, match="pass master_addr"):
         launch.start(print, distributed=True, nodes=wb.Nodes(2))
+
+
+def test_a_process_whose_main_thread_has_ended_is_alive_until_its_last_thread_has():
+    """A killed worker passes through this state, and still holds its locks in it."""
+    program = (
+        "import ctypes, sys, threading; threading.Thread(target=sys.stdin.read).start(); "
+        "ctypes.CDLL(None).pthread_exit(0)"
+    )
+    with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE) as child:
+        process = psutil.Process(child.pid)
+        wait_for(lambda: process.status() == psutil.STATUS_ZOMBIE)
+        assert is_alive(process)
+        child.kill()
+        wait_until_gone([process])
+        assert process.num_threads() == 1

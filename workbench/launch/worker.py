@@ -57,8 +57,9 @@ class Worker:
 
 
 def is_alive(process: psutil.Process) -> bool:
+    """A process counts as a zombie once its main thread has ended, but holds its locks until the last one has."""
     try:
-        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+        return bool(process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1))
     except psutil.Error:
         return False
 
