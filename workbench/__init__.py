@@ -3,9 +3,9 @@
 Names load on first use, so importing the package loads neither torch nor matplotlib.
 """
 
-from importlib import import_module as _import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from workbench._lazy import lazy_names
 from workbench.errors import WorkbenchError
 
 if TYPE_CHECKING:
@@ -28,32 +28,9 @@ if TYPE_CHECKING:
     from workbench.retro import RetroInspector, build_retro
     from workbench.store import verify
     from workbench.train import Layout, Run, TrainConfig, Trainer
-    from workbench.views import compare
+    from workbench.views.curves import compare
 
 __version__ = "0.1.0"
-
-_NAMES = {
-    "checkpoints": ("Checkpoint", "as_biencoder", "convert", "load_model", "retrofit"),
-    "corpus": ("Blend", "Corpus", "ICTBlocks", "Tokenizer"),
-    "launch": ("Nodes",),
-    "models": ("ModelConfig",),
-    "retrieval": (
-        "Embeddings",
-        "Evidence",
-        "IndexBuilder",
-        "LSHIndex",
-        "Questions",
-        "Retriever",
-        "compare_indexes",
-        "compare_retrievers",
-        "load_embedder",
-        "side_by_side",
-    ),
-    "retro": ("RetroInspector", "build_retro"),
-    "store": ("verify",),
-    "train": ("Layout", "Run", "TrainConfig", "Trainer"),
-    "views": ("compare",),
-}
 
 __all__ = [
     "Blend",
@@ -88,13 +65,5 @@ __all__ = [
     "verify",
 ]
 
-
-def __getattr__(name: str) -> Any:
-    for package, names in _NAMES.items():
-        if name in names:
-            return getattr(_import_module(f"workbench.{package}"), name)
-    raise AttributeError(f"module 'workbench' has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+if not TYPE_CHECKING:
+    __getattr__, __dir__ = lazy_names(__name__, __all__)

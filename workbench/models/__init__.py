@@ -32,9 +32,9 @@ With ``config.huggingface`` set, the model wraps another ``AutoModelForMaskedLM`
 ``select``), is never on the meta device, splits no tensor, and takes its weights from a checkpoint.
 """
 
-from importlib import import_module as _import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from workbench._lazy import lazy_names
 from workbench.models.config import ModelConfig
 
 if TYPE_CHECKING:
@@ -45,16 +45,6 @@ if TYPE_CHECKING:
     from workbench.models.retro import Retro, is_retrieval_tensor
     from workbench.models.tensors import TensorSpec, fit_tensor, initial_tensor, tensor_specs
     from workbench.models.transformer import Model, Output
-
-_MODULES = {
-    "biencoder": ("BiEncoder",),
-    "build": ("build_model",),
-    "language": ("LanguageModel",),
-    "layers": ("Cache",),
-    "retro": ("Retro", "is_retrieval_tensor"),
-    "tensors": ("TensorSpec", "fit_tensor", "initial_tensor", "tensor_specs"),
-    "transformer": ("Model", "Output"),
-}
 
 __all__ = [
     "BiEncoder",
@@ -72,9 +62,5 @@ __all__ = [
     "tensor_specs",
 ]
 
-
-def __getattr__(name: str) -> Any:
-    for module, names in _MODULES.items():
-        if name in names:
-            return getattr(_import_module(f"workbench.models.{module}"), name)
-    raise AttributeError(f"module 'workbench.models' has no attribute {name!r}")
+if not TYPE_CHECKING:
+    __getattr__, __dir__ = lazy_names(__name__, __all__)

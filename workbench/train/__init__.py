@@ -1,8 +1,8 @@
 """Layouts, objectives, the training loop and its runs. Opening a run does not load torch."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from workbench._lazy import lazy_names
 from workbench.train.config import TrainConfig
 from workbench.train.layout import Layout
 from workbench.train.run import Run
@@ -15,19 +15,6 @@ if TYPE_CHECKING:
     from workbench.train.retro import RetroLM
     from workbench.train.text import fill_mask, generate
     from workbench.train.trainer import Trainer
-
-_NEED_TORCH = {
-    "CausalLM": "language",
-    "Engine": "engine",
-    "InverseCloze": "ict",
-    "MaskedLM": "language",
-    "Objective": "objective",
-    "RetroLM": "retro",
-    "Task": "objective",
-    "Trainer": "trainer",
-    "fill_mask": "text",
-    "generate": "text",
-}
 
 __all__ = [
     "CausalLM",
@@ -45,12 +32,5 @@ __all__ = [
     "generate",
 ]
 
-
-def __getattr__(name: str) -> Any:
-    if name not in _NEED_TORCH:
-        raise AttributeError(f"module 'workbench.train' has no attribute {name!r}")
-    return getattr(import_module(f"workbench.train.{_NEED_TORCH[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+if not TYPE_CHECKING:
+    __getattr__, __dir__ = lazy_names(__name__, __all__)
