@@ -1,0 +1,194 @@
+"""Writing the folder of an ``LSHIndex``: hashing its first vectors, and adding more."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from workbench import launch, store
+from workbench.errors import Conflict, InvalidValue, WorkbenchError, check_bool, check_int
+from workbench.retrieval.blocks import find_repeat, row_ranges
+from workbench.retrieval.embeddings import Embeddings, link_or_copy
+from workbench.retrieval.indexes.buckets import Tables, write_tables
+from workbench.retrieval.indexes.hashing import (
+    CrossPolytope,
+    as_vectors,
+    check_finite,
+    fitted_matrix,
+    mean_of,
+    random_matrix,
+)
+
+KIND, VERSION = "lsh", 1
+_SOURCE, _ADDITION = "the set of vectors", "addition "
+_SHARD_ROWS = 1 << 16
+
+
+class Vectors:
+    """What is indexed or added: an array, or ``Embeddings`` or their folder."""
+
+    def __init__(self, given: Any, dim: int | None = None) -> None:
+        given = Embeddings(given) if isinstance(given, str | os.PathLike) else given
+        self.embeddings = given if isinstance(given, Embeddings) else None
+        self.array = as_vectors("vectors", self.embeddings.vectors if self.embeddings else given, dim)
+        if not len(self.array):
+            raise InvalidValue("vectors has no rows; give at least one vector.")
+        self.ids = self.embeddings._optional("ids") if self.embeddings else None
+
+    @property
+    def fingerprint(self) -> str:
+        if self.embeddings:
+            return self.embeddings.fingerprint
+        return store.fingerprint([store.fingerprint(self.array[rows]) for rows in row_ranges(len(self.array))])
+
+    @property
+    def space(self) -> str | None:
+        """Identifies the embedder, if it is known."""
+        return self.embeddings._space if self.embeddings else None
+
+
+def _given_matrix(matrix: Any, dim: int, buckets: int | None, tables: int | None) -> np.ndarray:
+    array = np.asarray(matrix)
+    array = array[None] if array.ndim == 2 else array
+    if array.ndim != 3 or array.dtype.kind not in "fiu" or not array.size or not np.isfinite(array).all():
+        raise InvalidValue(
+            f"matrix is {array.dtype} of shape {np.shape(matrix)}; give finite numbers, as (dimension, buckets / 2) or "
+            "(tables, dimension, buckets / 2)."
+        )
+    expected = (tables or len(array), dim, buckets // 2 if buckets else array.shape[2])
+    if array.shape != expected:
+        raise InvalidValue(
+            f"matrix has shape {np.shape(matrix)}, but {expected[0]} table(s) of {2 * expected[2]} buckets over {dim} "
+            f"dimensions need {expected if expected[0] > 1 else expected[1:]}; change it, or leave those settings out."
+        )
+    return array
+
+
+def _hash_shard(hasher: CrossPolytope, vectors: np.ndarray, index: int, folder: Path) -> None:
+    rows = np.arange(index * _SHARD_ROWS, min((index + 1) * _SHARD_ROWS, len(vectors)))
+    np.save(folder / "hashes.npy", hasher.hash(check_finite("vectors", vectors[rows], rows)).T.astype(np.int32))
+
+
+def _start_hashing(staged: Path, _device: str) -> Any:
+    return partial(_hash_shard, CrossPolytope.load(staged), store.load_array(staged / "vectors.npy"))
+
+
+def _write_vectors(file: Path, *parts: np.ndarray) -> None:
+    with store.ArrayWriter(file, np.result_type(*parts), parts[0].shape[1:]) as writer:
+        for part in parts:
+            for rows in row_ranges(len(part)):
+                writer.append(part[rows])
+
+
+def build_folder(
+    vectors: Any,
+    out: store.StrPath,
+    buckets: int | None,
+    tables: int | None,
+    seed: int,
+    matrix: Any,
+    center: bool | None,
+    fit: bool,
+    workers: int,
+    nodes: launch.Nodes | None,
+    overwrite: bool,
+) -> None:
+    """The arguments are those of ``LSHIndex.build``."""
+    source, seed, workers = Vectors(vectors), check_int("seed", seed, 0), check_int("workers", workers)
+    (count, dim), tables = source.array.shape, None if tables is None else check_int("tables", tables)
+    if buckets is not None and (buckets := check_int("buckets", buckets, 2)) % 2:
+        raise InvalidValue(f"buckets={buckets} is odd, and each column of R gives two; choose {buckets + 1}.")
+    inputs = {_SOURCE: source.fingerprint}
+    if matrix is not None:
+        matrix = _given_matrix(matrix, dim, buckets, tables)
+        inputs["the matrix"], tables, buckets = store.fingerprint(matrix), len(matrix), 2 * matrix.shape[2]
+    buckets, tables = buckets or 2048, tables or 1
+    centred = matrix is None if center is None else check_bool("center", center)
+    plan = store.Plan(KIND, VERSION, {"buckets": buckets, "tables": tables, "seed": seed, "center": centred}, inputs)
+    plan.parameters["fit"] = fitted = check_bool("fit", fit) and matrix is None
+    with suppress(WorkbenchError):  # Later additions do not make it another index.
+        found = store.open_folder(out, KIND, VERSION)
+        begun = {name: value for name, value in found.inputs.items() if not name.startswith(_ADDITION)}
+        if not check_bool("overwrite", overwrite) and not plan.differences(replace(found, inputs=begun)):
+            return
+
+    def stage(folder: Path) -> None:
+        copied = 0 if source.embeddings else source.array.nbytes
+        store.require_space(folder, copied + 8 * count * tables, "Hashing")
+        mean, columns = mean_of(source.array, seed), matrix
+        if matrix is None:
+            draw = partial(fitted_matrix, source.array, mean) if fitted else partial(random_matrix, dim)
+            columns = draw(buckets, tables, seed)
+        CrossPolytope(columns, mean if centred else np.zeros(dim, source.array.dtype)).save(folder)
+        if source.embeddings:
+            link_or_copy(source.embeddings.path / "vectors.npy", folder / "vectors.npy")
+        else:
+            _write_vectors(folder / "vectors.npy", source.array)
+
+    with store.build(out, plan, overwrite=overwrite, assist=bool(nodes and nodes.rank)) as job:
+        shards, staged = -(-count // _SHARD_ROWS), job.step_path("input")
+
+        def hashes(table: int) -> np.ndarray:
+            files = (job.step_path(launch.shard_name(index)) / "hashes.npy" for index in range(shards))
+            return np.concatenate([np.array(store.load_array(file)[table]) for file in files])
+
+        def merge() -> dict[str, Any]:
+            write_tables(job.path, CrossPolytope.load(staged), count, hashes)
+            link_or_copy(staged / "vectors.npy", job.path / "vectors.npy")
+            if source.ids is not None:
+                np.save(job.path / "ids.npy", source.ids)
+            return {"space": source.space, "edges": [count]}
+
+        if job.needed:
+            job.step("input", stage)
+            launch.run_shards(job, shards, partial(_start_hashing, staged), workers=workers, description="Hashing")
+            job.finish(merge)
+
+
+def parts_of(stored: store.Folder) -> dict[str, range]:
+    """The rows of the first vectors and of each addition, by their fingerprints."""
+    edges = itertools.pairwise([0, *stored.summary["edges"]])
+    digests = [value for name, value in stored.inputs.items() if name.startswith((_SOURCE, _ADDITION))]
+    return {digest: range(*edge) for digest, edge in zip(digests, edges, strict=True)}
+
+
+def extend_folder(stored: store.Folder, tables: Tables, ids: np.ndarray | None, vectors: Any) -> range:
+    """Write the folder again with more vectors, unless it holds them already, and return their rows."""
+    new = Vectors(vectors, tables.vectors.shape[1])
+    digest, edges = new.fingerprint, stored.summary["edges"]
+    if digest in (parts := parts_of(stored)):
+        return parts[digest]
+    if None not in (new.space, stored.summary["space"]) and new.space != stored.summary["space"]:
+        raise InvalidValue(
+            f"These vectors come from another embedder than those in {stored.path}; embed the new text with "
+            "IndexBuilder(embeddings.embedder, ...)."
+        )
+    if new.ids is not None or ids is not None:
+        old = np.arange(len(tables.vectors)) if ids is None else ids
+        more = old.max() + 1 + np.arange(len(new.array)) if new.ids is None else new.ids
+        if repeat := find_repeat(ids := np.concatenate([old, more])):
+            raise InvalidValue(f"The id {ids[repeat[0]]} is in {stored.path} already; give new blocks new ids.")
+    hasher, total = tables.hasher, len(tables.vectors) + len(new.array)
+    pieces = row_ranges(len(new.array))
+    hashes = np.concatenate([hasher.hash(check_finite("vectors", new.array[rows], rows)) for rows in pieces])
+    plan = store.Plan(KIND, VERSION, stored.parameters, stored.inputs | {f"{_ADDITION}{len(edges)}": digest})
+    with store.build(stored.path, plan, overwrite=True) as job:
+        if job.needed:
+            if store.open_folder(stored.path).fingerprint != stored.fingerprint:
+                raise Conflict(f"Another process has just changed {stored.path}; add the vectors again.")
+            store.require_space(
+                stored.path, total * (tables.vectors[0].nbytes + 4 * len(tables.rows)), "Adding vectors"
+            )
+            _write_vectors(job.path / "vectors.npy", tables.vectors, new.array)
+            write_tables(job.path, hasher, total, lambda t: np.append(tables.hashes(t), hashes[:, t]))
+            if ids is not None:
+                np.save(job.path / "ids.npy", ids)
+            job.finish(lambda: stored.summary | {"edges": [*edges, total]})
+    return range(edges[-1], total)
