@@ -22,7 +22,8 @@ def test_a_sweep_passes_a_failure_and_skips_what_is_finished(tmp_path, monkeypat
     assert table.share.tolist()[1:] == [3, 2] and table.said[1] == "$007$" and table.error.isna().tolist() == [0, 1, 1]
     assert all(nbformat.read(path, 4).cells for path in table.notebook)
     ax = notebook.plot_sweep(table, "n", "share", by="said")
-    assert ax.lines[0].get_xydata().tolist() == [[2, 3], [3, 2]] and ax.lines[0].get_label() == r"said = \$007\$"
+    assert ax.lines[0].get_xydata().tolist() == [[2, 3], [3, 2]]
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == ["said = $007$"]
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from workbench import launch, store
 from workbench.errors import InvalidValue, WorkbenchError, check_bool
+from workbench.views.axes import add_legend, label_axes, new_axes
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -119,24 +120,21 @@ def sweep(
 
 def plot_sweep(table: pd.DataFrame, x: str, y: str, by: str | None = None, ax: Any = None) -> Any:
     """Plot a result against a parameter, with a line for each value of ``by``. Other parameters are averaged over."""
-    import matplotlib.pyplot as plt
 
     for column in (x, y, by or x):
         if column not in table:
             raise InvalidValue(f"The sweep has no column {column!r}; choose from {', '.join(table.columns)}.")
 
-    def plain(value: object) -> str:
-        return str(value).replace("$", r"\$")
-
-    ax = ax or plt.subplots(figsize=(6, 3.4), layout="constrained")[1]
+    ax = new_axes(ax, 6, 3.4)
     done = table[table["error"].isna()]
-    places = done[x] if done[x].dtype.kind in "iuf" else done[x].map(plain)
-    lines = done[by].map(plain) if by else done[x].map(lambda _: "")
-    for name, rows in done.groupby(lines, sort=False):
-        means = rows[y].groupby(places, sort=places.dtype.kind in "iuf").mean()
-        ax.plot(means.index, means.to_numpy(), marker="o", label=f"{plain(by)} = {name}")
-    ax.set(xlabel=plain(x), ylabel=plain(y))
-    ax.spines[["top", "right"]].set_visible(False)
+    numeric = done[x].dtype.kind in "iuf"
+    places, lines = done[x] if numeric else done[x].map(str), {}
+    for name, rows in done.groupby(done[by].map(str) if by else lambda _: "", sort=False):
+        means = rows[y].groupby(places, sort=numeric).mean()
+        (lines[f"{by} = {name}"],) = ax.plot(means.index, means.to_numpy(), marker="o")
+    label_axes(ax, x, y)
+    if not numeric:
+        ax.set_xticks(places.unique(), places.unique(), parse_math=False)
     if by:
-        ax.legend(frameon=False)
+        add_legend(ax, list(lines.values()), lines)
     return ax

@@ -100,7 +100,9 @@ class RetrieverComparison:
         return SideBySide(self.retrievers, self, left=left, right=right, question=question)
 
     def _repr_html_(self) -> str:
-        return f'<div class="tex2jax_ignore mathjax_ignore">{self.summary().to_html()}</div>'
+        from workbench.views.markup import NO_MATH, tag
+
+        return tag("div", self.summary().to_html(), class_=NO_MATH)
 
     def __repr__(self) -> str:
         return str(self.summary().to_string())

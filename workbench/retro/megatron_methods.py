@@ -143,11 +143,11 @@ class MegatronMethods:
 
     def print_neighbor_texts(self, sample_id: int, chunk_id: int, data_key: str = "train") -> None:
         """Print a chunk and its neighbours, a line each."""
-        tokens = self.get_neighbor_tokens(sample_id, chunk_id, data_key)
-        read = self._backend.with_continuation(self._sample(data_key, sample_id).neighbors[chunk_id])
+        sample, chunk_id = self._sample(data_key, sample_id), self._chunk_id(chunk_id)
+        found = retrieve(self._backend, sample.neighbors[chunk_id])
         print("~" * 39)
-        print(f"PRETRAINING CHUNK:\n  - {_shorten(self.gpt_to_text(tokens['chunk_tokens']))}\nNEIGHBOR_CHUNKS:")
-        for neighbor, chunks in zip(tokens["neighbor_tokens"], read, strict=True):
+        print(f"PRETRAINING CHUNK:\n  - {_shorten(self.gpt_to_text(sample.tokens[chunk_id]))}\nNEIGHBOR_CHUNKS:")
+        for neighbor, chunks in zip(found.tokens, found.chunks, strict=True):
             print(f"  - {_shorten(self.gpt_to_text(neighbor)) if chunks[0] >= 0 else '(missing)'}")
 
     def print_usage(self) -> None:

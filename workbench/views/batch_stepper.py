@@ -11,6 +11,7 @@ import numpy as np
 import traitlets
 
 from workbench.corpus.samples import IGNORE
+from workbench.views.markup import NO_MATH
 
 if TYPE_CHECKING:
     from workbench.train import Trainer
@@ -66,7 +67,7 @@ class BatchStepper(widgets.VBox):
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         """Without a kernel, readers get the step as plain HTML, in which MathJax leaves dollar signs alone."""
-        static = f'<div class="wb-batches tex2jax_ignore mathjax_ignore">{self.content.value}</div>'
+        static = f'<div class="wb-batches {NO_MATH}">{self.content.value}</div>'
         return {**super()._repr_mimebundle_(**options), "text/html": static}
 
     def _move(self, by: int) -> None:

@@ -15,9 +15,20 @@ from workbench.retrieval import Embeddings
 from workbench.retrieval.blocks import as_blocks, sample_rows
 from workbench.retrieval.embedders import as_embedder
 from workbench.retrieval.retriever import QueryEmbedder, block_table
-from workbench.views.markup import bars, button, group, heading, note, number_box, tag, text, title
+from workbench.views.markup import (
+    bars,
+    heading,
+    note,
+    number_box,
+    pager,
+    pill,
+    stepper,
+    tag,
+    text,
+    title,
+)
 from workbench.views.page import Page, state
-from workbench.views.side_by_side import STYLE, check_query, pill, search_box, snippet
+from workbench.views.side_by_side import STYLE, check_query, search_box, snippet
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -135,9 +146,6 @@ class BucketExplorer(Page):
         order = np.argsort(-sizes, kind="stable")
         self.bucket = order[(np.flatnonzero(order == self.bucket)[0] + int(value)) % np.count_nonzero(sizes)]
 
-    def _on_key(self, key: str) -> None:
-        self._on_step("-1" if key in ("left", "up") else "1")
-
     def _on_bar(self, value: str) -> None:
         inside = np.flatnonzero(self._bins()[1] == int(value))
         self.bucket = inside[inside.searchsorted(self.bucket, "right") % len(inside)]
@@ -156,11 +164,7 @@ class BucketExplorer(Page):
 
     def _toolbar(self) -> str:
         index = self._index
-        buckets = group(
-            button("‹", "step", -1, aria_label="Larger bucket"),
-            number_box("Bucket", "bucket", self.bucket, f"of {index.buckets:,}"),
-            button("›", "step", 1, aria_label="Smaller bucket"),
-        )
+        buckets = stepper("Bucket", "bucket", self.bucket, index.buckets, back="Larger bucket", on="Smaller bucket")
         asking = number_box("Probes", "probes", self.probes) + search_box(self.query) if self._embed else ""
         return number_box("Table", "table", self.table, f"of {index.tables}") + buckets + asking
 
@@ -216,14 +220,13 @@ class BucketExplorer(Page):
         return cards
 
     def _contents(self) -> str:
-        members, pager = self._members, ""
-        if self._pages > 1:
-            back, on = (button(sign, "page", step, class_="wb-live-only") for sign, step in (("‹", -1), ("›", 1)))
-            pager = tag("span", back, note(f"page {self.page + 1} of {self._pages:,}"), on, class_="wb-push")
+        members = self._members
         rows = members[self.page * _PAGE_ROWS :][:_PAGE_ROWS]
         cards = self._cards(rows, [""] * len(rows)) or [tag("div", note("It is empty."), class_="wb-card wb-missing")]
         caption = heading(
-            tag("b", f"Bucket {self.bucket} of table {self.table}"), note(f"{len(members):,} rows"), pager
+            tag("b", f"Bucket {self.bucket} of table {self.table}"),
+            note(f"{len(members):,} rows"),
+            pager(self.page, self._pages),
         )
         return caption + tag("div", *cards, class_="wb-stack wb-scroll wb-members")
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from html import escape
 from typing import TYPE_CHECKING, Any
 
+from workbench.views.axes import new_axes
+
 if TYPE_CHECKING:
     from workbench.checkpoints import Checkpoint
 
@@ -32,14 +34,11 @@ def summary_html(checkpoint: Checkpoint) -> str:
 
 def plot_shards(checkpoint: Checkpoint, ax: Any = None) -> Any:
     """Files against parts of the model. A share above 1/tp comes from the norms and tables that every rank copies."""
-    import matplotlib.pyplot as plt
     import numpy as np
 
     shares = checkpoint.shards
     files, parts = shares.shape
-    if ax is None:
-        size = (min(3.6 + 0.65 * parts, 14), min(1.8 + 0.35 * files, 10))
-        _, ax = plt.subplots(figsize=size, layout="constrained")
+    ax = new_axes(ax, min(3.6 + 0.65 * parts, 14), min(1.8 + 0.35 * files, 10))
     percent = 100 * shares.to_numpy()
     cells = ax.pcolormesh(
         np.ma.masked_equal(percent, 0), cmap="Blues", vmin=0, vmax=100, edgecolors="white", linewidth=0.5

@@ -10,7 +10,18 @@ import traitlets
 
 from workbench.errors import check_choice, check_id, check_int
 from workbench.retrieval.blocks import sample_rows
-from workbench.views.markup import bars, button, choice, group, heading, note, number_box, tag, text, title
+from workbench.views.markup import (
+    bars,
+    button,
+    choice,
+    heading,
+    note,
+    pager,
+    stepper,
+    tag,
+    text,
+    title,
+)
 from workbench.views.page import Page, state
 
 if TYPE_CHECKING:
@@ -58,9 +69,6 @@ class CorpusBrowser(Page):
     def _on_step(self, value: str) -> None:
         self.document = (self.document + int(value)) % len(self._corpus)
 
-    def _on_key(self, key: str) -> None:
-        self._on_step("-1" if key in ("left", "up") else "1")
-
     def _on_random(self, _value: None) -> None:
         self.document = random.SystemRandom().randrange(len(self._corpus))
 
@@ -78,12 +86,8 @@ class CorpusBrowser(Page):
         self.document = inside[np.searchsorted(inside, self.document, side="right") % len(inside)]
 
     def _toolbar(self) -> str:
-        return group(
-            button("‹", "step", -1, aria_label="Previous"),
-            number_box("Document", "document", self.document, f"of {len(self._corpus):,}"),
-            button("›", "step", 1, aria_label="Next"),
-            button("Random", "random"),
-        ) + choice("Show", "mode", _MODES, self.mode)
+        steps = stepper("Document", "document", self.document, len(self._corpus), button("Random", "random"))
+        return steps + choice("Show", "mode", _MODES, self.mode)
 
     def _body(self) -> str:
         corpus, edges = self._corpus, self._edges
@@ -98,13 +102,10 @@ class CorpusBrowser(Page):
             ),
         )
         file, line = corpus.source(self.document)
-        pager = ""
-        if self._pages > 1:
-            back, on = (button(sign, "page", step, class_="wb-live-only") for sign, step in (("‹", -1), ("›", 1)))
-            pager = tag("span", back, note(f"page {self.page + 1} of {self._pages}"), on, class_="wb-push")
         facts = note(f"document {self.document} · {len(tokens):,} tokens · {file}, line {line:,}")
         shown = self._tokens(tokens[self.page * _PAGE_TOKENS :][:_PAGE_TOKENS])
-        card = tag("div", heading(title(corpus.title(self.document)), facts, pager), shown, class_="wb-card")
+        head = heading(title(corpus.title(self.document)), facts, pager(self.page, self._pages))
+        card = tag("div", head, shown, class_="wb-card")
         return caption + bars(counts, tips, ticks, "bar", self._bin(len(tokens))) + card
 
     def _tokens(self, tokens: np.ndarray) -> str:

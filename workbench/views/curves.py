@@ -10,6 +10,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from workbench.errors import InvalidValue, check_choice
 from workbench.train import Run
+from workbench.views.axes import add_legend, label_axes, new_axes
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -26,11 +27,9 @@ _MOST_POINTS = 1000
 
 
 def _style(ax: Any, label: str, x: str = "step") -> None:
-    ax.set_xlabel(x)
-    ax.set_ylabel(label, parse_math=False)
+    label_axes(ax, x, label)
     ax.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     ax.xaxis.set_major_formatter(EngFormatter(sep=""))
-    ax.spines[["top", "right"]].set_visible(False)
     ax.grid(alpha=0.25)
 
 
@@ -49,8 +48,7 @@ def draw_run(figure: Any, metrics: pd.DataFrame) -> dict[str, Any]:
     for name in metrics.columns[metrics.columns.str.startswith("val_loss") & metrics.notna().any().to_numpy()]:
         _curve(axes["loss"], metrics, name, label=name.replace("val_loss", "validation").replace("_", " "))
     _style(axes["loss"], "loss (nats)")
-    for text in axes["loss"].legend(frameon=False).get_texts():
-        text.set_parse_math(False)
+    add_legend(axes["loss"], *axes["loss"].get_legend_handles_labels())
     for name in small:
         _curve(axes[name], metrics, name, color="0.45")
         _style(axes[name], "", "step" if name == small[-1] else "")
@@ -87,7 +85,6 @@ def compare(*runs: Any, metric: str | None = None, x: str = "step", ax: Any = No
 
     Give runs or their paths, or a dict of label -> run. The metric is by default the validation loss, if all have one.
     """
-    import matplotlib.pyplot as plt
 
     tables = {name: run.metrics for name, run in _named(runs).items()}
     if not tables:
@@ -96,15 +93,12 @@ def compare(*runs: Any, metric: str | None = None, x: str = "step", ax: Any = No
         metric = "val_loss" if all(table.val_loss.notna().any() for table in tables.values()) else "loss"
     check_choice("metric", metric, dict.fromkeys(name for table in tables.values() for name in table if name != "step"))
     check_choice("x", x, ("step", "tokens"))
-    ax = ax or plt.subplots(figsize=(7, 4), layout="constrained")[1]
+    ax = new_axes(ax, 7, 4)
     lines = {
         name: _curve(ax, table.assign(tokens=table.step * table.tokens_per_step), metric, x)
         for name, table in tables.items()
         if metric in table
     }
     _style(ax, _LABELS.get(metric, metric.replace("_", " ")), x)
-    # Labels are set afterwards, as matplotlib would drop one that starts with an underscore.
-    legend = ax.legend(list(lines.values()), ["run"] * len(lines), frameon=False)
-    for text, name in zip(legend.get_texts(), lines, strict=True):
-        text.set(text=name, parse_math=False)
+    add_legend(ax, list(lines.values()), lines)
     return ax

@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator, NullLocator
 
 from workbench.errors import InvalidValue, check_choice
+from workbench.views.axes import label_axes, new_axes
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -74,21 +75,19 @@ def _by_variant(ax: Any, table: pd.DataFrame, summary: pd.DataFrame, by: str, me
 
 
 def plot_evaluation(evaluation: Evaluation, by: str, metric: str, ax: Any) -> Any:
-    import matplotlib.pyplot as plt
 
     table = getattr(evaluation, f"by_{check_choice('by', by, _AXES)}")()
     if check_choice("metric", metric, [*_METRICS, "gain"]) not in table:
         raise InvalidValue(f"metric={metric!r} is not known by {by}; use 'loss'.")
-    ax = ax or plt.subplots(figsize=(7.5, 3.6), layout="constrained")[1]
+    ax = new_axes(ax, 7.5, 3.6)
     if table.index.nlevels == 2:
         _by_condition(ax, table, by, metric)
     else:
         _by_variant(ax, table, evaluation.summary(), by, metric)
     reference = _CONDITIONS[evaluation._reference(None)[1]][0]
     counted = f" (over {evaluation.overlap_neighbors} neighbours), and their number"
-    ax.set_xlabel(_AXES[by] + (counted if by == "overlap" else ""))
-    ax.set_ylabel(_METRICS.get(metric, f"Gain over {reference} (nats)"))
-    ax.spines[["top", "right"]].set_visible(False)
+    measure = _METRICS.get(metric, f"Gain over {reference} (nats)")
+    label_axes(ax, _AXES[by] + (counted if by == "overlap" else ""), measure)
     ax.grid(axis="y", alpha=0.25)
     ax.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1), ncols=4, borderaxespad=0.2, fontsize="small")
     return ax

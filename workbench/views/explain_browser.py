@@ -14,7 +14,7 @@ from workbench.retro.lm.readers import ContextReader
 from workbench.retro.lm.scoring import Experiment
 from workbench.retro.retrieved import plain_text
 from workbench.views import shading
-from workbench.views.markup import button, group, heading, note, number_box, tag, text
+from workbench.views.markup import asset, button, group, heading, note, number_box, tag, text
 from workbench.views.neighbor_browser import NeighborBrowser
 from workbench.views.page import state
 from workbench.views.passages import Comparison, source_heading
@@ -38,7 +38,7 @@ class ExplainBrowser(NeighborBrowser):
     and set as in the neighbour browser, and so is ``template`` for a model that is no Retro.
     """
 
-    _css = _style = NeighborBrowser._style + shading.STYLE
+    _css = _style = NeighborBrowser._style + asset("explain.css")
     template = state(traitlets.Any(None, allow_none=True))
     _edits = state(traitlets.Dict())  # (data_key, sample_id) -> edits
     _editing = state(traitlets.Any(None, allow_none=True))  # The place of the neighbour whose editor is open.
@@ -281,7 +281,7 @@ class ExplainBrowser(NeighborBrowser):
             note(f"The last {slot.cut} token(s) did not fit.") if slot.cut else "",
             tag(
                 "span",
-                "" if math.isnan(row.gain) else shading.pill(f"without it {row.gain:+.2f}", row.gain, "wb-worth"),
+                "" if math.isnan(row.gain) else shading.gain_pill(f"without it {row.gain:+.2f}", row.gain, "wb-worth"),
                 tag("span", f"next overlap {row.next_overlap}", class_="wb-pill") if present else "",
                 tag("span", *actions, class_="wb-group wb-live-only"),
                 class_="wb-push",

@@ -8,9 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from workbench.retro.retrieved import retrieve
-from workbench.views import shading
-from workbench.views.markup import heading, note, tag, text
-from workbench.views.page import _CLASSES, Page
+from workbench.views.markup import asset, heading, note, static, tag, text
 from workbench.views.passages import source_heading, token_texts
 
 if TYPE_CHECKING:
@@ -61,5 +59,4 @@ def generation_html(generation: Generation) -> str:
         class_="wb-card wb-asked",
     )
     cards = (_source(backend, n, chunk, spans[spans["chunk"] == chunk]) for n, chunk in enumerate(sources))
-    page = tag("div", written, *cards, class_=f"{_CLASSES} wb-static wb-generation")
-    return f"<style>{Page._style}{shading.STYLE}</style>{page}"
+    return static(asset("page.css") + asset("explain.css"), "".join([written, *cards]), "wb-generation")

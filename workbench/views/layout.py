@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-import matplotlib.pyplot as plt
 from matplotlib.patches import Patch, Rectangle
+
+from workbench.views.axes import new_axes
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -24,7 +25,7 @@ def plot_layout(plan: pd.DataFrame, layout: Layout, ax: Any = None) -> Any:
     """A box a rank, stages from left to right, each with a bar of its estimated memory."""
     replicas = min(layout.dp, _MOST_REPLICAS if layout.tp < 4 else 2)
     rows = replicas * layout.tp + 0.2 * (replicas - 1)
-    ax = ax or plt.subplots(figsize=(max(2.9 * layout.pp + 1.3, 6), 0.85 * rows + 1.2), layout="constrained")[1]
+    ax = new_axes(ax, max(2.9 * layout.pp + 1.3, 6), 0.85 * rows + 1.2)
     ticks = {}
     for rank, row in plan[plan.replica < replicas].iterrows():
         left, top = row.stage + 0.03, row.replica * (layout.tp + 0.2) + row.shard

@@ -4,9 +4,16 @@ from __future__ import annotations
 
 import html
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+# Without these classes, MathJax would typeset whatever lies between two dollar signs in the user's text.
+NO_MATH = "tex2jax_ignore mathjax_ignore"
 _CONTROLS = {code: 0x2400 + code for code in range(32) if chr(code) not in "\n\t"}
+
+
+def asset(name: str) -> str:
+    return (Path(__file__).parent / "assets" / name).read_text(encoding="utf-8")
 
 
 def text(value: object) -> str:
@@ -40,6 +47,36 @@ def choice(label: str, action: str, options: Mapping[str, str], chosen: str) -> 
 
 def group(*parts: str, joined: bool = False) -> str:
     return tag("span", *parts, class_="wb-group wb-joined" if joined else "wb-group")
+
+
+def stepper(
+    label: str, action: str, value: int, count: int, *more: str, back: str = "Previous", on: str = "Next"
+) -> str:
+    """A number to type, between two buttons that send the action ``step``."""
+    return group(
+        button("‹", "step", -1, title=f"{back} (up arrow)", aria_label=back),
+        number_box(label, action, value, f"of {count:,}"),
+        button("›", "step", 1, title=f"{on} (down arrow)", aria_label=on),
+        *more,
+    )
+
+
+def pager(page: int, pages: int) -> str:
+    if pages == 1:
+        return ""
+    back, on = (button(sign, "page", step, class_="wb-live-only") for sign, step in (("‹", -1), ("›", 1)))
+    return tag("span", back, note(f"page {page + 1} of {pages:,}"), on, class_="wb-push")
+
+
+def pill(label: str, kind: str = "") -> str:
+    return tag("span", text(label), class_=f"wb-pill {kind}")
+
+
+def static(style: str, content: str, kind: str = "", **attributes: str) -> str:
+    """A page that needs no kernel."""
+    return f"<style>{style}</style>" + tag(
+        "div", content, class_=f"wb {NO_MATH} wb-static {kind}".strip(), **attributes
+    )
 
 
 def note(value: object) -> str:

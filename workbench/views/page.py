@@ -16,12 +16,9 @@ import traitlets
 
 from workbench import store
 from workbench.errors import WorkbenchError
-from workbench.views.markup import tag, text
+from workbench.views.markup import asset, static, tag, text
 
-_ASSETS = Path(__file__).parent / "assets"
 _WIDGET_TYPE = "application/vnd.jupyter.widget-view+json"
-# Without these classes, MathJax would typeset whatever lies between two dollar signs in the user's text.
-_CLASSES = "wb tex2jax_ignore mathjax_ignore"
 
 
 def state(trait: Any) -> Any:
@@ -32,8 +29,8 @@ def state(trait: Any) -> Any:
 class Page(anywidget.AnyWidget):
     """Subclasses define ``_toolbar``, ``_body``, and a method ``_on_NAME(value)`` for each action."""
 
-    _esm = (_ASSETS / "page.js").read_text(encoding="utf-8")
-    _css = _style = (_ASSETS / "page.css").read_text(encoding="utf-8")
+    _esm = asset("page.js")
+    _css = _style = asset("page.css")
     _html = traitlets.Unicode().tag(sync=True)
     _twin = traitlets.Unicode().tag(sync=True)
     error = traitlets.Unicode(help="Why the last click or key did nothing; empty if it worked.")
@@ -57,6 +54,12 @@ class Page(anywidget.AnyWidget):
 
     def _body(self) -> str:
         raise NotImplementedError
+
+    def _on_step(self, value: str) -> None:
+        raise NotImplementedError
+
+    def _on_key(self, key: str) -> None:
+        self._on_step("-1" if key in ("left", "up") else "1")
 
     def _draw(self) -> None:
         overview, body = self._overview(), self._body()
@@ -113,18 +116,17 @@ class Page(anywidget.AnyWidget):
             self.error = str(error) if isinstance(error, WorkbenchError) else f"{type(error).__name__}: {error}"
             self._draw()
 
-    def _static(self, **attributes: str) -> str:
-        return f"<style>{self._style}</style>" + tag("div", self._content, class_=f"{_CLASSES} wb-static", **attributes)
-
     def _repr_html_(self) -> str:
-        return self._static()
+        return static(self._style, self._content)
 
     def _ipython_display_(self) -> None:
         """Show the static rendering, then the widget, which replaces it once a kernel answers."""
         from IPython.display import display
 
         self._twin = store.fingerprint(self._content)[:12]
-        display({"text/html": self._static(data_twin=self._twin), "text/plain": repr(self)}, raw=True)
+        display(
+            {"text/html": static(self._style, self._content, data_twin=self._twin), "text/plain": repr(self)}, raw=True
+        )
         view = {"version_major": 2, "version_minor": 1, "model_id": self.model_id}
         display({_WIDGET_TYPE: view, "text/plain": "(Run this cell in JupyterLab to browse.)"}, raw=True)
 
@@ -135,7 +137,7 @@ class Page(anywidget.AnyWidget):
         head = '<!doctype html><meta charset="utf-8">' + tag("title", text(repr(self)))
         try:
             with store.atomic_write(file) as temporary:
-                temporary.write_text(head + self._static(), encoding="utf-8")
+                temporary.write_text(head + static(self._style, self._content), encoding="utf-8")
         except OSError as error:
             raise WorkbenchError(f"{file} cannot be written ({error.strerror}); choose another path.") from None
         return file

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from workbench.retro.overlap import shared_tokens
-from workbench.views.markup import heading, note, tag, text
+from workbench.views.markup import heading, note, pill, tag
 from workbench.views.passages import token_texts
 
 if TYPE_CHECKING:
     from workbench.retro.lm.explanation import Explanation
 
-STYLE = (Path(__file__).parent / "assets" / "explain.css").read_text(encoding="utf-8")
 _FULL_SHADE = 5.0  # nats
 _NEGLIGIBLE = 0.02
 # A token lights up its most attended few: faintly, and strongly where a head gives one most of its weight.
@@ -25,16 +23,16 @@ def _tint(gain: float) -> str:
     return "" if abs(gain) < _NEGLIGIBLE else "wb-helped" if gain > 0 else "wb-hurt"
 
 
-def pill(label: str, gain: float, kind: str) -> str:
-    return tag("span", text(label), class_=f"wb-pill {kind} {_tint(gain)}")
+def gain_pill(label: str, gain: float, kind: str) -> str:
+    return pill(label, f"{kind} {_tint(gain)}")
 
 
 def legend() -> str:
     return heading(
         note("Retrieval"),
-        pill("lowered", 1, ""),
+        gain_pill("lowered", 1, ""),
         note("or"),
-        pill("raised", -1, ""),
+        gain_pill("raised", -1, ""),
         note(f"the loss; full colour is {_FULL_SHADE:g} nats."),
         tag("span", note("Point at a token to see what it attended to."), class_="wb-live-only"),
         note("Shared runs are underlined."),
@@ -45,7 +43,7 @@ def losses(explanation: Explanation, rows: np.ndarray, kind: str) -> str:
     if not len(rows):
         return ""
     on, off = float(explanation.loss_on[rows].mean()), float(explanation.loss_off[rows].mean())
-    return pill(f"loss {on:.2f} with retrieval, {off:.2f} without", off - on, kind)
+    return gain_pill(f"loss {on:.2f} with retrieval, {off:.2f} without", off - on, kind)
 
 
 def chunk_pieces(explanation: Explanation, chunk: int) -> list[str]:

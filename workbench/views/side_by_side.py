@@ -10,8 +10,21 @@ import numpy as np
 import traitlets
 
 from workbench.errors import InvalidValue, check_choice, check_id, check_int
-from workbench.views.markup import button, choice, group, heading, note, number_box, tag, text, title
-from workbench.views.page import _ASSETS, Page, state
+from workbench.views.markup import (
+    asset,
+    button,
+    choice,
+    group,
+    heading,
+    note,
+    number_box,
+    pill,
+    stepper,
+    tag,
+    text,
+    title,
+)
+from workbench.views.page import Page, state
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -19,17 +32,13 @@ if TYPE_CHECKING:
     from workbench.retrieval import Retriever
     from workbench.retrieval.evaluation import RetrieverComparison
 
-STYLE = Page._style + (_ASSETS / "retrieval.css").read_text(encoding="utf-8")
+STYLE = Page._style + asset("retrieval.css")
 _LONGEST_TEXT = 4000
 
 
 def search_box(query: str) -> str:
     label = "Type a query, and press Enter"
     return tag("input", type="search", data_action="query", value=query, placeholder=label, aria_label="Query")
-
-
-def pill(label: str, kind: str = "") -> str:
-    return tag("span", text(label), class_=f"wb-pill {kind}")
 
 
 def snippet(content: str, query: str) -> str:
@@ -96,9 +105,6 @@ class SideBySide(Page):
         if self._scored:
             self.question = (self.question + int(value)) % len(self._scored.questions)
 
-    def _on_key(self, key: str) -> None:
-        self._on_step("-1" if key in ("left", "up") else "1")
-
     def _on_disagreement(self, _value: None) -> None:
         assert self._scored is not None
         left, right = (self._scored.ranks[label].to_numpy() == 1 for label in (self.left, self.right))
@@ -109,12 +115,8 @@ class SideBySide(Page):
     def _toolbar(self) -> str:
         labels, steps = {label: label for label in self._labels}, ""
         if self._scored:
-            steps = group(
-                button("‹", "step", -1, aria_label="Previous"),
-                number_box("Question", "question", self.question, f"of {len(self._scored.questions):,}"),
-                button("›", "step", 1, aria_label="Next"),
-                button("Next disagreement", "disagreement"),
-            )
+            count = len(self._scored.questions)
+            steps = stepper("Question", "question", self.question, count, button("Next disagreement", "disagreement"))
         sides = group(choice("Left", "left", labels, self.left), choice("Right", "right", labels, self.right))
         return steps + sides + number_box("Top", "k", self.k) + search_box(self.query)
 
