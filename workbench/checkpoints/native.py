@@ -190,6 +190,7 @@ def save_sharded(
                 dcp.save(state, storage_writer=writer, process_group=group, no_dist=alone)
         except dcp.CheckpointException as error:  # It is no Exception, and would escape every handler.
             rank, (cause, _) = min(error.failures.items())
-            raise WorkbenchError(f"Rank {rank} could not write to {root} ({cause}); check the disk.") from cause
+            with store.naming_a_full_disk(root):
+                raise WorkbenchError(f"Rank {rank} could not write to {root} ({cause}); check the disk.") from cause
         on_first_rank(lambda: job.finish(describe))
     return root

@@ -27,6 +27,7 @@ from workbench.errors import InvalidValue, WorkerFailed, check_int
 from workbench.launch.devices import usable_cores
 from workbench.launch.nodes import Nodes, network_interface
 from workbench.launch.worker import is_alive
+from workbench.store import naming_a_full_disk
 
 OnMessage = Callable[[Any], object]
 _POLL_SECONDS = 0.02
@@ -164,7 +165,6 @@ def start(
             f"An argument cannot be sent to worker processes ({error}); make it picklable, or use one worker."
         ) from error
     folder = Path(tempfile.mkdtemp(prefix="workbench-job-"))
-    (folder / "call.pickle").write_bytes(call)
     torchrun = [
         *(f"--nnodes={nodes.count}", f"--node-rank={nodes.rank}", f"--nproc-per-node={ranks}"),
         *(f"--master-addr={nodes.master_addr}", f"--master-port={nodes.master_port}"),
@@ -177,7 +177,6 @@ def start(
         "parent": os.getpid(),
         "path": [os.path.abspath(entry) for entry in sys.path],
     }
-    (folder / "settings.json").write_text(json.dumps(settings))
     if logs is not None:
         logs.mkdir(parents=True, exist_ok=True)
 
@@ -202,6 +201,9 @@ def start(
     job = Job(folder, logs or folder, ranks)
     command = [sys.executable, "-P", "-m", "workbench.launch", str(folder)]
     try:
+        with naming_a_full_disk(folder.parent):
+            (folder / "call.pickle").write_bytes(call)
+            (folder / "settings.json").write_text(json.dumps(settings))
         if over_network:
             job._spawn(command, environment, detached)
         else:

@@ -1,7 +1,7 @@
 """Folders with a manifest: fingerprints, atomic writes, resumable shards, one writer at a time."""
 
 from workbench.store.arrays import ArrayWriter, Strings, StringsWriter, join_arrays
-from workbench.store.build import Build, Plan, build, refuse_changed, remove, share, writer_lock
+from workbench.store.building import build, share
 from workbench.store.files import (
     StrPath,
     as_path,
@@ -10,13 +10,19 @@ from workbench.store.files import (
     expect_random_reads,
     fingerprint,
     fingerprint_file,
+    link_or_copy,
     load_array,
     read_json,
     release_read_pages,
     require_space,
     write_json,
 )
-from workbench.store.folder import MANIFEST, STAGING, Folder, is_result, open_folder, read_manifest, verify
+from workbench.store.folder import open_folder
+from workbench.store.lock import has_writer, naming_a_full_disk, writer_lock
+from workbench.store.manifest import MANIFEST, STAGING, Folder, Plan, is_result, read_manifest, refuse_changed
+from workbench.store.publishing import remove
+from workbench.store.steps import Build
+from workbench.store.verification import seal, unseal, verify
 
 __all__ = [
     "MANIFEST",
@@ -35,9 +41,12 @@ __all__ = [
     "expect_random_reads",
     "fingerprint",
     "fingerprint_file",
+    "has_writer",
     "is_result",
     "join_arrays",
+    "link_or_copy",
     "load_array",
+    "naming_a_full_disk",
     "open_folder",
     "read_json",
     "read_manifest",
@@ -45,7 +54,9 @@ __all__ = [
     "release_read_pages",
     "remove",
     "require_space",
+    "seal",
     "share",
+    "unseal",
     "verify",
     "write_json",
     "writer_lock",

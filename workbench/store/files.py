@@ -164,3 +164,12 @@ def require_space(folder: Path, size: int, what: str) -> None:
             f"{what} needs about {size / 1e6:,.1f} MB, but the disk of {existing} has {free / 1e6:,.1f} MB free; "
             "free some space, or choose a folder on another disk."
         )
+
+
+def link_or_copy(file: Path, out: Path) -> None:
+    """Published files are replaced, never changed, so two results can share one."""
+    try:
+        os.link(file, out)
+    except OSError:
+        require_space(out.parent, file.stat().st_size, f"Copying {file.name}")
+        shutil.copyfile(file, out)

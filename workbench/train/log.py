@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from workbench import store
 from workbench.train.folder import RunFolder
 
 # Dense 16-bit TFLOP/s, by the whole name: cards of one family differ by a factor of two.
@@ -38,6 +39,12 @@ def peak_memory(device: torch.device) -> int:
 def with_perplexity(row: dict[str, float], prefix: str = "") -> dict[str, float]:
     loss = row[f"{prefix}loss"]
     return row | {f"{prefix}bits_per_token": loss / math.log(2), f"{prefix}perplexity": math.exp(min(loss, 700))}
+
+
+def end_run(folder: RunFolder, state: str, step: int, **details: Any) -> None:
+    """Record how an attempt ended, and the checksums of what it has logged."""
+    folder.write_status(state, step, **details)
+    store.seal(folder.path, "status.json", folder.metrics_file.name, "tensorboard/events.*")
 
 
 class Log:
@@ -72,7 +79,10 @@ class Log:
         self._event(step=step, summary=summary)
         self._latest = {"loss": finite.get("loss"), "seconds_left": seconds_left}
 
-    def status(self, state: str, step: int) -> None:
-        if state != "running" or time.monotonic() - self._status_time > 0.5:
-            self._folder.write_status(state, step, **self._latest)
+    def running(self, step: int) -> None:
+        if time.monotonic() - self._status_time > 0.5:
+            self._folder.write_status("running", step, **self._latest)
             self._status_time = time.monotonic()
+
+    def end(self, state: str, step: int) -> None:
+        end_run(self._folder, state, step, **self._latest)

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import errno
 import math
 import time
 import traceback
 from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from threading import Event
 
 import torch
 
+from workbench import store
 from workbench.errors import InvalidValue, WorkbenchError
 from workbench.launch import Worker
-from workbench.store import writer_lock
 from workbench.train.batches import Loader, step_samples
 from workbench.train.engine import Engine
 from workbench.train.folder import RunFolder
@@ -47,14 +45,10 @@ class Assignment:
 def train(worker: Worker, assignment: Assignment) -> None:
     folder = assignment.folder
     terminating = worker.defer_termination()
-    with writer_lock(folder.path) if worker.rank == 0 else nullcontext():
+    with store.writer_lock(folder.path) if worker.rank == 0 else store.naming_a_full_disk(folder.path):
         try:
             _Loop(worker, assignment).run(terminating)
-        except BaseException as error:
-            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-                raise WorkbenchError(
-                    f"The disk of {folder.path} is full; free some space, and fit() again to resume."
-                ) from error
+        except BaseException:
             folder.record_failure(f"rank-{worker.rank}", f"Worker {worker.rank} failed:\n{traceback.format_exc()}")
             raise
 
@@ -106,7 +100,7 @@ class _Loop:
         if config.val_every:
             self._validate(_TRIAL_BATCHES)  # A fault in validation should not wait for hours of training.
         if self.log:
-            self.log.status("running", self.step)
+            self.log.running(self.step)
         batches = self.loader.train(range(self.step + 1, self.until + 1))
         stopping = False
         while self.step < self.until and not stopping:
@@ -135,11 +129,11 @@ class _Loop:
                 self.state.save(self.step)
             self.state.check()
             if self.log:
-                self.log.status("running", self.step)
+                self.log.running(self.step)
         self.state.finish()
         if self.log:
             ended = "finished" if self.step >= config.train_steps else "stopped" if stopping else "paused"
-            self.log.status(ended, self.step)
+            self.log.end(ended, self.step)
 
     def _every(self, interval: int) -> bool:
         return interval > 0 and self.step % interval == 0

@@ -15,13 +15,13 @@ from workbench.checkpoints.source import listed
 from workbench.errors import Conflict, InvalidValue, OutOfRange, check_bool, check_float, check_int
 from workbench.models import ModelConfig
 from workbench.retro import RetroInspector
-from workbench.store.build import refuse_changed
 from workbench.train.batches import Arrays, train_batch
 from workbench.train.config import TrainConfig, fixed_settings
 from workbench.train.folder import KIND, VERSION, RunFolder
 from workbench.train.ict import InverseCloze
 from workbench.train.language import CausalLM, MaskedLM
 from workbench.train.layout import Layout, batch_problem, check_layout
+from workbench.train.log import end_run
 from workbench.train.loop import Assignment, train
 from workbench.train.memory import checkpoint_bytes, memory_plan
 from workbench.train.model import adjusted, completed, model_problem, source_tokenizer
@@ -187,6 +187,7 @@ class Trainer:
         if until < steps and not self.config.save_checkpoints:
             raise InvalidValue(f"until={until} could not be continued with save_checkpoints=False; change either.")
         if self._continues() and self._reached() >= until and not Run(self.out).running:
+            self._settle()
             return Run(self.out)
         if self.nodes.rank > 0:
             self._await_node_0()
@@ -201,11 +202,21 @@ class Trainer:
                 job.kill()
                 raise
 
+    def _settle(self) -> None:
+        """Do what workers left undone that died after their last save."""
+        if self._folder.status()["state"] in ("killed", "failed"):
+            with store.writer_lock(self.out):
+                step = self._reached()
+                self._folder.keep_rows(step)
+                self._folder.prepare(self.config.keep_checkpoints)
+                end_run(self._folder, "finished" if step >= self.config.train_steps else "paused", step)
+
     def _prepare(self, until: int) -> Assignment:
         """Make ``out`` ready for the workers. The caller holds its lock."""
         folder = self._folder
         if folder.is_launching():
             raise Conflict(f"Another process is starting {self.out}; attach with Run(path), or choose another folder.")
+        store.unseal(self.out)
         if not self._continues():
             folder.clear()
         if self.config.save_checkpoints:
@@ -231,7 +242,7 @@ class Trainer:
         """Whether ``out`` holds this run. Another is refused, unless it may be replaced or has nothing to lose."""
         differences = self._folder.differences(self._plan)
         if differences and not self._overwrite and self._folder.has_results():
-            refusal = refuse_changed(self.out, differences, "a run")
+            refusal = store.refuse_changed(self.out, differences, "a run")
             raise Conflict(f"{refusal} To carry its state into another folder, pass resume=.")
         return differences == []
 

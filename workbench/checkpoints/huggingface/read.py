@@ -47,6 +47,8 @@ def download(name: str) -> Path:
             for file in _weight_files(settings.parent):
                 model_file(name, file.name)
             break
+    else:
+        raise not_found("source", name, "a checkpoint that you have")
     for tokenizer_file in ["tokenizer_config.json"] if model_file(name, "tokenizer.json") else TOKENIZER_FILES:
         model_file(name, tokenizer_file)
     return settings.parent

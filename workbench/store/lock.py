@@ -1,0 +1,64 @@
+"""One writer at a time in a folder, and what it is told when the disk fills up."""
+
+from __future__ import annotations
+
+import errno
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import filelock
+
+from workbench.errors import Conflict, InvalidValue, WorkbenchError, WorkerFailed
+from workbench.store.files import check_not_in_megatron_directory
+
+LOCK = ".lock"
+_FULL_BELOW_BYTES = 1 << 16
+
+
+@contextmanager
+def writer_lock(root: Path) -> Iterator[None]:
+    """Create ``root`` and be its only writer. The operating system frees the lock of a killed process."""
+    check_not_in_megatron_directory(root)
+    lock = filelock.FileLock(root / LOCK, timeout=1)
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise Conflict(f"Another process is writing {root}; wait for it, or choose another folder.") from None
+    except OSError as error:
+        raise InvalidValue(f"{root} cannot be written as a folder ({error.strerror}); choose another path.") from None
+    try:
+        with naming_a_full_disk(root):
+            yield
+    finally:
+        lock.release()
+
+
+def has_writer(root: Path) -> bool:
+    if not (root / LOCK).exists():
+        return False
+    try:
+        with filelock.FileLock(root / LOCK, timeout=0.05, poll_interval=0.01):  # Outwaits others who only look.
+            return False
+    except filelock.Timeout:
+        return True
+    except OSError:  # A read-only copy.
+        return False
+
+
+@contextmanager
+def naming_a_full_disk(root: Path) -> Iterator[None]:
+    """NumPy, torch and safetensors report a failed write without its errno, so the disk itself is asked too."""
+    try:
+        yield
+    except Exception as error:
+        full = any(getattr(e, "errno", None) in (errno.ENOSPC, errno.EDQUOT) for e in (error, error.__cause__))
+        if not full and (isinstance(error, WorkerFailed) or not isinstance(error, WorkbenchError)):
+            with suppress(OSError):
+                usage = shutil.disk_usage(root)
+                full = usage.free < _FULL_BELOW_BYTES < usage.total  # Some network file systems report only zeros.
+        if not full:
+            raise
+        raise WorkbenchError(f"The disk of {root} is full; free some space, and run again to resume.") from error

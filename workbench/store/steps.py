@@ -1,0 +1,107 @@
+"""A build in progress: steps that are each done once, over all attempts and processes, and then the result."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from workbench.errors import Conflict, Damaged, WorkbenchError
+from workbench.store.files import checksum, read_json, sync, write_json
+from workbench.store.manifest import MANIFEST, STAGING, Folder, Plan, is_result, read_manifest
+from workbench.store.publishing import PLAN, publish
+
+STEPS = ".steps"
+
+
+@dataclass(frozen=True)
+class Build:
+    """A build in progress. It is small and picklable, so workers can take steps of it."""
+
+    root: Path
+    plan: Plan
+    needed: bool = True
+    assist: bool = False
+
+    @property
+    def path(self) -> Path:
+        """Where the result's files go. Names that start with a dot are scratch, and are not published."""
+        return self.root / STAGING
+
+    def step_path(self, name: str) -> Path:
+        return self.path / STEPS / name
+
+    def is_done(self, name: str) -> bool:
+        """Whether the step finished, and the files that it left in its folder are still whole."""
+        try:
+            sizes = read_json(self.step_path(f"{name}.json"))["files"]
+            return all((self.step_path(name) / file).stat().st_size == size for file, size in sizes.items())
+        except (WorkbenchError, OSError):
+            return False
+
+    def result(self, name: str) -> Any:
+        return read_json(self.step_path(f"{name}.json"))["result"]
+
+    def step(self, name: str, work: Callable[[Path], Any], *, wait: bool = True) -> bool:
+        """Run ``work(folder)`` once over all attempts and processes, and keep the JSON value that it returns.
+
+        Returns whether the step is done: without ``wait``, one that another process holds is passed over.
+        """
+        if self.is_done(name):
+            return True
+        if not (self.path / PLAN).exists():  # The leader has published, and this process comes late.
+            return True
+        folder = self.step_path(name)
+        try:
+            with filelock.FileLock(self.step_path(f"{name}.lock"), timeout=-1 if wait else 0):
+                if not self.is_done(name) and (self.path / PLAN).exists():
+                    shutil.rmtree(folder, ignore_errors=True)
+                    folder.mkdir()
+                    result = work(folder)
+                    files = {str(file.relative_to(folder)): file for file in folder.rglob("*") if file.is_file()}
+                    for file in files.values():
+                        sync(file)
+                    sizes = {relative: file.stat().st_size for relative, file in files.items()}
+                    write_json(self.step_path(f"{name}.json"), {"files": sizes, "result": result})
+        except filelock.Timeout:
+            return False
+        return True
+
+    def finish(self, write: Callable[[], dict[str, Any]] = dict) -> None:
+        """Call ``write``, which completes ``path`` and returns the summary, and publish. Assistants only wait."""
+        if self.assist:
+            return
+        summary = write()
+        found = (file.relative_to(self.path) for file in sorted(self.path.rglob("*")) if file.is_file())
+        names = [relative.as_posix() for relative in found if not relative.parts[0].startswith(".")]
+        with ThreadPoolExecutor(4) as threads:
+            files = dict(zip(names, threads.map(_seal, (self.path / name for name in names)), strict=True))
+        old = stored_result(self.root, self.plan, overwrite=True)
+        if old is not None or not (self.root / MANIFEST).exists():
+            for name in files.keys() - (old.files if old else {}).keys():
+                if (self.root / name).exists():
+                    raise Conflict(f"{self.root / name} is not the workbench's, and is in the way; move it, and rerun.")
+        Folder(self.path, **asdict(self.plan), summary=summary, files=files).write()
+        publish(self.root)
+
+
+def _seal(file: Path) -> dict[str, Any]:
+    sync(file)
+    return {"bytes": file.stat().st_size, "checksum": checksum(file)}
+
+
+def stored_result(root: Path, plan: Plan, overwrite: bool) -> Folder | None:
+    """What ``root`` holds. With ``overwrite``, a damaged manifest of ours counts as nothing."""
+    if not (root / MANIFEST).exists():
+        return None
+    try:
+        return read_manifest(root / MANIFEST, plan.version, plan.kind)
+    except Damaged:
+        if overwrite and is_result(root):
+            return None
+        raise
