@@ -279,7 +279,7 @@ def test_the_memory_plan_adds_up_to_the_model(corpus, finished, tmp_path):
     layouts = (wb.Layout(), wb.Layout(pp=2), wb.Layout(tp=2, pp=2))
     one, stages, both = (make_trainer(corpus, tmp_path, layout=layout).memory() for layout in layouts)
     assert one.parameters.tolist() == [whole] and stages.parameters.sum() == whole + 301 * 32
-    assert both.holds.tolist() == ["embedding, layer 1"] * 2 + ["layer 2, head"] * 2
+    assert both.holds.tolist() == ["embedding, layer 0"] * 2 + ["layer 1, head"] * 2
     assert one.total_gb.max() > stages.total_gb.max() > both.total_gb.max()
 
 

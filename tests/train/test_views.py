@@ -51,7 +51,7 @@ def test_the_layout_drawing_has_a_box_a_rank(corpus, tmp_path):
         ax = make_trainer(corpus, tmp_path).plot_layout(wb.Layout(2, 2, 2))
     assert all(max(to_rgb(text.get_color())) < 0.5 for text in ax.texts)
     texts = [text.get_text() for text in ax.texts]
-    assert texts[::3] == [f"rank {rank}" for rank in range(8)] and texts[-1] == "layer 2, head"
+    assert texts[::3] == [f"rank {rank}" for rank in range(8)] and texts[-1] == "layer 1, head"
 
 
 def test_the_stepper_shows_masks_escapes_text_and_survives_a_bad_step(tmp_path):

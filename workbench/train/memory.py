@@ -87,7 +87,7 @@ def memory_plan(objective: Objective, layout: Layout, device: str, node_count: i
             cut_stage(model, layout.pp, stage)
             names = list(model.weights())
         layers = stage_layers(config.layers, layout.pp, stage)
-        holds = [f"layer {layers[0] + 1}" if len(layers) == 1 else f"layers {layers[0] + 1}-{layers[-1] + 1}"]
+        holds = [f"layer {layers[0]}" if len(layers) == 1 else f"layers {layers[0]}-{layers[-1]}"]
         held, trained = values(names), values(name for name in names if not objective.is_frozen(name))
         gathered = layout.dp > 1 and (layout.pp > 1 or not layout.sharded)  # FSDP then keeps a working copy.
         sizes = {
