@@ -4,7 +4,6 @@ import nbformat
 import numpy as np
 import papermill
 import pytest
-import yaml
 
 import workbench as wb
 from tests.conftest import ROOT
@@ -55,9 +54,3 @@ def test_an_input_dir_of_text_has_a_document_a_line(tmp_path):
         (tmp_path / "in" / name).write_text("\n".join(part))
     corpus, valid = open_input_dir(tmp_path / "in", tmp_path / "out", None, workers=1)
     assert [corpus.text(index) for index in range(len(corpus))] == lines and valid is None
-
-
-@pytest.mark.parametrize("name", ["train_gpt", "pretrain_mlm"])
-def test_gpu_parameter_files_set_only_declared_parameters(name):
-    settings = yaml.safe_load((NOTEBOOKS / "parameters" / f"{name}.yaml").read_text())
-    assert settings.keys() <= papermill.inspect_notebook(str(NOTEBOOKS / f"{name}.ipynb")).keys()

@@ -33,5 +33,5 @@ def main(args: argparse.Namespace) -> int:
         except OSError as error:
             raise InvalidValue(f"{target} cannot be written ({error.strerror}); choose another folder.") from None
         copied += 1
-    print(f"Copied {copied} files into {args.folder}. Start with quickstart.ipynb.")
+    print(f"Copied {copied} files into {args.folder}. README.md gives their order; start with quickstart.ipynb.")
     return 0
