@@ -179,3 +179,12 @@ def test_bad_values_are_refused(index, tmp_path):
         with pytest.raises(wb.WorkbenchError, match=message):
             call()
     assert len(LSHIndex.build(vectors, tmp_path)) == 10
+
+
+def test_a_missing_result_is_no_hit(tmp_path):
+    """The last row is the query's true neighbour, and -1 would index it."""
+    vectors, query = np.array([[1, 0.1], [1, 0.9]], np.float32), np.array([[0.1, 1]], np.float32)
+    index = LSHIndex.build(vectors, tmp_path, matrix=np.eye(2))
+    assert index.search(query, 1, probes=1)[1].tolist() == [[-1]]
+    table = wb.compare_indexes({"lsh": index}, vectors, query, k=1).table.query("index == 'lsh'")
+    assert table.recall.tolist() == [0, 1]

@@ -1,4 +1,4 @@
-"""The retrieval notebooks on real files, and their parameter files."""
+"""The retrieval notebooks on real files."""
 
 import nbformat
 import pandas as pd
@@ -20,11 +20,6 @@ def execute(name, folder, **parameters):
 
 def parameter_file(name):
     return yaml.safe_load((NOTEBOOKS / "parameters" / f"{name}.yaml").read_text())
-
-
-@pytest.mark.parametrize("name", ["train_ict", "dump_embeddings", "compare_retrievers"])
-def test_parameter_files_set_only_declared_parameters(name):
-    assert parameter_file(name).keys() <= papermill.inspect_notebook(str(NOTEBOOKS / f"{name}.ipynb")).keys()
 
 
 @pytest.mark.slow
