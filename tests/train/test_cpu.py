@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from tests.models.tiny import tiny_model, tokens
 from tests.train.support import assert_same_curves, fit_here, make_trainer, tiny
 from tests.train.test_reference import saved_model
+from workbench.models import onednn
 from workbench.train import cpu
 
 
@@ -17,8 +18,8 @@ from workbench.train import cpu
 def products(request, monkeypatch):
     if request.param and not torch.backends.mkldnn.is_available():
         pytest.skip("this torch has no oneDNN")
-    monkeypatch.setattr(cpu, "_onednn_is_faster", lambda: request.param)
-    monkeypatch.setattr(cpu, "_SMALL_PRODUCT", 1)
+    monkeypatch.setattr(onednn, "_onednn_is_faster", lambda: request.param)
+    monkeypatch.setattr(onednn, "_SMALL_PRODUCT", 1)
     monkeypatch.setattr(cpu, "_BLOCK_ROWS", 16)
 
 

@@ -6,68 +6,22 @@ A step on a CPU goes into matrix products, and into first touching each temporar
 from __future__ import annotations
 
 import ctypes
-import functools
 import platform
 import weakref
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from workbench.corpus.samples import IGNORE
 from workbench.models.language import Head
-from workbench.models.layers import Linear, Table
+from workbench.models.layers import Table
+from workbench.models.onednn import product, use_onednn
 
 _M_MMAP_THRESHOLD = -3
 _BLOCK_ROWS = 2048  # Of the word table. Their logits stay in the processor's cache.
-_SMALL_PRODUCT = 1 << 22  # Below this many multiplications, setting oneDNN up costs more than it saves.
-
-
-@functools.cache
-def _onednn_is_faster() -> bool:
-    """torch multiplies with MKL, which on AMD's processors with AVX-512 reaches about half of oneDNN's speed."""
-    description = Path("/proc/cpuinfo")
-    return (
-        torch.backends.mkldnn.is_available()
-        and torch.backends.cpu.get_cpu_capability() == "AVX512"
-        and description.exists()
-        and "AuthenticAMD" in description.read_text()
-    )
-
-
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """``F.linear`` of matrices, without a gradient."""
-    if x.numel() * len(weight) < _SMALL_PRODUCT or not _onednn_is_faster():
-        return F.linear(x, weight, bias)
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-
-
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        context.save_for_backward(x, weight)
-        return _product(x, weight, bias)
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), gradient, wanted = context.saved_tensors, gradients[0].contiguous(), context.needs_input_grad
-        product = F.linear if torch.is_grad_enabled() else _product  # A gradient of the gradient may be asked for.
-        return (
-            product(gradient, weight.T) if wanted[0] else None,
-            product(gradient.T, x.T) if wanted[1] else None,
-            gradient.sum(0) if wanted[2] else None,
-        )
-
-
-def _linear(layer: nn.Linear, x: Tensor) -> Tensor:
-    if x.numel() * layer.out_features < _SMALL_PRODUCT:
-        return F.linear(x, layer.weight, layer.bias)
-    rows = x.reshape(-1, layer.in_features).contiguous()
-    return _Linear.apply(rows, layer.weight, layer.bias).view(*x.shape[:-1], -1)
 
 
 def _make_dense(weight: Tensor) -> None:
@@ -77,10 +31,9 @@ def _make_dense(weight: Tensor) -> None:
 
 def speed_up(model: nn.Module, sparse_words: bool) -> None:
     """With ``sparse_words``, a lookup adds its few rows to the head's gradient instead of filling a table of zeros."""
+    use_onednn(model)
     for module in model.modules():
-        if type(module) in (Linear, nn.Linear) and _onednn_is_faster():
-            module.forward = functools.partial(_linear, module)  # type: ignore[arg-type]
-        elif sparse_words and isinstance(module, Table) and module.split == 0 and module.weight.requires_grad:
+        if sparse_words and isinstance(module, Table) and module.split == 0 and module.weight.requires_grad:
             module.sparse = True
             module.weight.register_post_accumulate_grad_hook(_make_dense)
 
@@ -110,7 +63,7 @@ class _ProjectedLoss(torch.autograd.Function):
         blocks, peaks, totals, picked = [], [], [], []
         for start in range(0, len(weight), _BLOCK_ROWS):
             rows = slice(start, start + _BLOCK_ROWS)
-            logits = _product(hidden, weight[rows], None if bias is None else bias[rows])
+            logits = product(hidden, weight[rows], None if bias is None else bias[rows])
             picked.append(logits.gather(1, column.clamp(max=logits.shape[1] - 1)))
             peaks.append(logits.amax(1, keepdim=True))
             totals.append(logits.sub_(peaks[-1]).exp_().sum(1, keepdim=True))
@@ -133,9 +86,9 @@ class _ProjectedLoss(torch.autograd.Function):
         of_bias = weight.new_empty(len(weight)) if context.needs_input_grad[2] else None
         for start, block, share in zip(range(0, len(weight), _BLOCK_ROWS), blocks, shares * scale, strict=True):
             rows = slice(start, start + _BLOCK_ROWS)
-            of_hidden.addcmul_(_product(block, weight[rows].T), share)
+            of_hidden.addcmul_(product(block, weight[rows].T), share)
             if of_weight is not None:
-                of_weight[rows] = _product(block.T, (hidden * share).T)
+                of_weight[rows] = product(block.T, (hidden * share).T)
             if of_bias is not None:
                 of_bias[rows] = share[:, 0] @ block
         if of_weight is not None:

@@ -24,6 +24,7 @@ from workbench.errors import InvalidValue, WorkbenchError
 from workbench.launch import resolve_device
 from workbench.models import Cache, Model, ModelConfig
 from workbench.models.layers import SelfAttention, rotate
+from workbench.models.onednn import use_onednn
 from workbench.retro.backend import Backend
 from workbench.retro.lm.agreement import check_chunks, check_tokenizer, known_tokenizer
 from workbench.store.hub import model_file
@@ -167,7 +168,10 @@ def _load(model: str | os.PathLike[str] | Source, backend: Backend, device: str)
         return _adopt(_from_transformers(settings.parent, name).to(device), backend, device, name)
     _check_own(source.config, name, source.tokenizer, backend)
     size = source.config.vocab_size or backend.tokenizer.vocab_size  # Megatron does not record where padding starts.
-    return OwnNetwork(load_model(source, device=device, true_vocab_size=size), name)
+    module = load_model(source, device=device, true_vocab_size=size)
+    if device == "cpu" and next(module.parameters()).dtype == torch.float32:
+        use_onednn(module)
+    return OwnNetwork(module, name)
 
 
 def _adopt(module: Any, backend: Backend, device: str, name: str | None = None) -> Network:

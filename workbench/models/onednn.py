@@ -1,0 +1,65 @@
+"""Matrix products through oneDNN, on the processors where that beats torch's default."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from workbench.models.layers import Linear
+
+_SMALL_PRODUCT = 1 << 22  # Below this many multiplications, setting oneDNN up costs more than it saves.
+
+
+@functools.cache
+def _onednn_is_faster() -> bool:
+    """torch multiplies with MKL, which on AMD's processors with AVX-512 reaches about half of oneDNN's speed."""
+    description = Path("/proc/cpuinfo")
+    return (
+        torch.backends.mkldnn.is_available()
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and description.exists()
+        and "AuthenticAMD" in description.read_text()
+    )
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """``F.linear`` of matrices, without a gradient."""
+    if x.numel() * len(weight) < _SMALL_PRODUCT or not _onednn_is_faster():
+        return F.linear(x, weight, bias)
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(x, weight)
+        return product(x, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), gradient, wanted = context.saved_tensors, gradients[0].contiguous(), context.needs_input_grad
+        multiply = F.linear if torch.is_grad_enabled() else product  # A gradient of the gradient may be asked for.
+        return (
+            multiply(gradient, weight.T) if wanted[0] else None,
+            multiply(gradient.T, x.T) if wanted[1] else None,
+            gradient.sum(0) if wanted[2] else None,
+        )
+
+
+def _linear(layer: nn.Linear, x: Tensor) -> Tensor:
+    if x.numel() * layer.out_features < _SMALL_PRODUCT:
+        return F.linear(x, layer.weight, layer.bias)
+    rows = x.reshape(-1, layer.in_features).contiguous()
+    return _Linear.apply(rows, layer.weight, layer.bias).view(*x.shape[:-1], -1)
+
+
+def use_onednn(model: nn.Module) -> None:
+    """For a float32 model on the CPU."""
+    for module in model.modules():
+        if type(module) in (Linear, nn.Linear) and _onednn_is_faster():
+            module.forward = functools.partial(_linear, module)  # type: ignore[arg-type]
