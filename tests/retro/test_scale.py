@@ -2,6 +2,7 @@ import shutil
 import subprocess
 import sys
 
+import faiss
 import numpy as np
 import pytest
 
@@ -9,8 +10,7 @@ import workbench as wb
 from tests.launch.network import two_machines
 from tests.support import corpus_of_ids, snapshot, texts_of, write_jsonl
 from workbench.retrieval import indexes
-from workbench.retrieval.indexes import approximate
-from workbench.retrieval.indexes.exact import ExactIndex
+from workbench.retrieval.indexes import approximate, inverted
 
 SMALL = {"chunk_length": 16, "seq_length": 64, "embedder": "tfidf-32", "num_neighbors": 10}
 
@@ -34,19 +34,46 @@ def test_an_index_filled_by_shards_equals_one_filled_at_once(tmp_path, sample_co
     assert recall["count"] < 0.1 * recall.checked and wb.verify(sharded.path)
 
 
+@pytest.mark.parametrize("metric", ["METRIC_L2", "METRIC_INNER_PRODUCT"])
+@pytest.mark.parametrize("factory", ["IVF300,Flat", "IVF8,SQ8", "OPQ4_16,IVF8_HNSW8,PQ4x5"])
+def test_searching_list_by_list_finds_what_faiss_finds(monkeypatch, factory, metric):
+    monkeypatch.setattr(inverted, "_ROWS_AT_ONCE", 100)
+    monkeypatch.setattr(inverted, "_SCORES_AT_ONCE", 5000)
+    random = np.random.default_rng(0)
+    vectors, queries = (random.normal(size=(rows, 24)).astype(np.float32) for rows in (2000, 3000))
+    index = faiss.index_factory(24, factory, getattr(faiss, metric))
+    if "OPQ" in factory:
+        faiss.downcast_VectorTransform(index.chain.at(0)).niter = 1
+    index.train(vectors)
+    index.add(vectors)
+    faiss.extract_index_ivf(index).nprobe = 3
+    assert inverted.repays(index, len(queries)) and not inverted.repays(index, 10)
+    ours, theirs = inverted.search_by_list(index, queries, 30)[1], index.search(queries, 30)[1]
+    assert (theirs < 0).any() == (factory == "IVF300,Flat")
+    assert np.array_equal(ours < 0, theirs < 0) and (ours == theirs).mean() > 0.995  # Near ties may swap.
+
+
+@pytest.mark.parametrize(("unit", "factory"), [(True, "IVF16,SQ8"), (False, "IVF16,SQ8"), (True, "IVF16,PQ8x4")])
+def test_tuning_reaches_its_recall_among_near_copies_without_reading_every_list(tmp_path, unit, factory):
+    random = np.random.default_rng(0)
+    vectors = (np.repeat(random.normal(size=(40, 16)), 100, 0) + 0.02 * random.normal(size=(4000, 16))).astype("f4")
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True) if unit else 1
+    vectors[::100] = 0
+    index, database = approximate.FaissIndex(factory), indexes.Database(None, vectors)
+    summary = index.save(database, tmp_path, 0)
+    assert summary["effort"] <= 8
+    (index := index.unloaded()).load(database, tmp_path, summary)
+    queries = vectors[1::50]
+    scores, _ = index.search(indexes.Queries(queries), 10)
+    assert (scores >= np.sort(queries @ vectors.T)[:, -10, None] - 1e-6).mean() >= 0.9
+    assert vectors[index.search(indexes.Queries(queries), 300)[1]].any(-1).all()
+
+
 def test_the_automatic_choice_follows_size_and_memory():
     assert approximate.choose_factory(5_000_000, 64, 24e9) == "IVF4096,SQ8"
     assert approximate.choose_factory(5_000_000, 1024, 8e9) == "OPQ64_256,IVF4096_HNSW32,PQ64"
     assert approximate.choose_factory(68_000_000, 384, 512e9) == "OPQ64_256,IVF16384_HNSW32,PQ64"
     assert approximate.choose_factory(19_000_000_000, 1024, 1e12) == "OPQ32_128,IVF262144_HNSW32,PQ32"
-
-
-def test_search_in_half_precision_equals_brute_force():
-    random = np.random.default_rng(0)
-    vectors, queries = (1000 * random.normal(size=(rows, 32)).astype(np.float32) for rows in (900, 40))
-    index = ExactIndex(vectors)
-    index.device = "cpu:0"  # Any name but "cpu" takes the path of a GPU.
-    assert np.array_equal(index.search(indexes.Queries(queries), 5)[1], np.argsort(-queries @ vectors.T)[:, :5])
 
 
 @pytest.mark.parametrize("index", ["exact", "IVF32,SQ8"])

@@ -187,6 +187,11 @@ class ChunkTable:
     def groups(self, rows: np.ndarray) -> np.ndarray:
         return self.documents["group"][self.owners[rows]]
 
+    def document_rows(self, rows: np.ndarray) -> np.ndarray:
+        """How many rows each one's document has."""
+        documents = self.documents[self.owners[rows]]
+        return np.asarray(documents["end"] - documents["start"])
+
     def find(self, dataset: int, document: int) -> int:
         """The row of ``documents`` at which this document is, or would be."""
         return bisect.bisect_left(self.documents, (dataset, document), key=lambda row: (row[0], row[1]))

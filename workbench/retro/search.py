@@ -15,7 +15,6 @@ from workbench.retrieval.indexes import Database, Found, Index, Queries, search_
 from workbench.retro.chunks import ChunkTable
 
 INDEX, NEIGHBORS, VERSION = "retro-index", "retro-neighbors", 1
-_SHARD_ROWS = 8192
 _LEAST_SPARES = 12
 
 
@@ -76,7 +75,8 @@ def build_neighbors(
     with store.build(out, plan, overwrite=overwrite, assist=assist) as job:
         if not job.needed:
             return
-        count, dtype = -(-len(side.chunks) // _SHARD_ROWS), np.int32 if len(train.chunks) < 2**31 else np.int64
+        step = index.queries_at_once(len(train.chunks))
+        count, dtype = -(-len(side.chunks) // step), np.int32 if len(train.chunks) < 2**31 else np.int64
         left = sum(not job.is_done(launch.shard_name(shard)) for shard in range(count)) / count
         size = len(side.chunks) * stored * (4 + np.dtype(dtype).itemsize)
         store.require_space(out, int(size * (1 + left)), "Finding neighbours")
@@ -99,12 +99,12 @@ def build_neighbors(
 
 class _ShardWriter:
     def __init__(self, index: Index, folder: Path, train: Side, side: Side, k: int, dtype: Any, device: str) -> None:
-        index.device = device
+        index.device, self._step = device, index.queries_at_once(len(train.chunks))
         self._search = Searcher(index, folder, train)
         self._chunks, self._vectors, self._k, self._dtype = side.chunks, side.database().vectors, k, dtype
 
     def __call__(self, shard: int, folder: Path) -> list[int]:
-        rows = np.arange(shard * _SHARD_ROWS, min((shard + 1) * _SHARD_ROWS, len(self._chunks)))
+        rows = np.arange(shard * self._step, min((shard + 1) * self._step, len(self._chunks)))
         has_text = self._chunks.text_lengths(rows) > 0
         asked, index = rows[has_text], self._search.index
         queries = Queries(
@@ -112,10 +112,8 @@ class _ShardWriter:
             self._chunks.texts(asked) if index.uses_texts else None,
         )
         scores, ids = np.full((len(rows), self._k), -np.inf, np.float32), np.full((len(rows), self._k), -1, self._dtype)
-        documents = self._chunks.documents[self._chunks.owners[asked]]
-        scores[has_text], ids[has_text] = self._search(
-            queries, self._k, documents["group"], documents["end"] - documents["start"]
-        )
+        groups, own_rows = self._chunks.groups(asked), self._chunks.document_rows(asked)
+        scores[has_text], ids[has_text] = self._search(queries, self._k, groups, own_rows)
         np.save(folder / "ids.npy", ids)
         np.save(folder / "scores.npy", scores)
         return [int(count) for count in np.bincount((ids[has_text] >= 0).sum(1), minlength=self._k + 1)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,14 @@ import numpy as np
 from workbench import launch, store
 from workbench.errors import Damaged, InvalidValue
 from workbench.retrieval.blocks import sample_rows
+from workbench.retrieval.indexes import inverted
 from workbench.retrieval.indexes.base import Database, Found, Index, Queries, RescoredIndex
 from workbench.retrieval.indexes.exact import RecallTest
 
 _FILE, _LISTS = "index.faiss", "index.lists"
 AUTOMATIC = "approximate"  # Stands for a factory that is chosen once the vectors' dimension is known.
 _TARGET_RECALL = 0.96
+_MOST_DEPTH = 32
 _ROWS_AT_ONCE = 1 << 16
 SHARD_ROWS = 1 << 19
 _MOST_SHARDS = 512  # The merge maps every shard at once.
@@ -64,11 +66,15 @@ class FaissIndex(RescoredIndex):
     def default_workers(self, queries: int) -> int:
         return launch.usable_cores() if queries > 100_000 else 1
 
-    def _create(self, dim: int) -> Any:
+    def queries_at_once(self, rows: int) -> int:
+        """Enough for many to probe each list."""
+        return int(np.clip(2 ** round(math.log2(32 * math.sqrt(rows))), super().queries_at_once(rows), 1 << 18))
+
+    def _create(self, dim: int, by_distance: bool = False) -> Any:
         import faiss
 
         # faiss's LSH compares codes by Hamming distance, and refuses another metric.
-        metric = faiss.METRIC_L2 if "LSH" in self._factory else faiss.METRIC_INNER_PRODUCT
+        metric = faiss.METRIC_L2 if by_distance or "LSH" in self._factory else faiss.METRIC_INNER_PRODUCT
         return faiss.index_factory(dim, self._factory, metric)
 
     def _refusal(self, error: Exception) -> InvalidValue:
@@ -93,12 +99,15 @@ class FaissIndex(RescoredIndex):
             )
 
     def _trained(self, vectors: np.ndarray, seed: int) -> Any:
+        """Unit vectors rank alike by distance and by inner product, but by distance codes keep close rows apart."""
+        sample = np.asarray(vectors[sample_rows(len(vectors), max(20_000, 48 * self._centroids), seed)], np.float32)
+        norms = np.linalg.norm(sample, axis=1)
+        unit = bool(((norms == 0) | (np.abs(norms - 1) < 1e-3)).all())
         try:
-            index = self._create(vectors.shape[1])
+            index = self._create(vectors.shape[1], unit and _takes_ids(self._factory))
             if not index.is_trained:
                 _quieten(index)
-                rows = sample_rows(len(vectors), max(20_000, 48 * self._centroids), seed)
-                index.train(np.asarray(vectors[rows], np.float32))
+                index.train(sample)
         except RuntimeError as error:
             raise self._refusal(error) from None
         return index
@@ -110,7 +119,11 @@ class FaissIndex(RescoredIndex):
         store.require_space(folder, len(vectors) * _row_bytes(index), "Indexing")
         with launch.progress(len(vectors), "Indexing", "row") as bar:
             for start in range(0, len(vectors), _ROWS_AT_ONCE):
-                index.add(block := np.asarray(vectors[start : start + _ROWS_AT_ONCE], np.float32))
+                block = np.asarray(vectors[start : start + _ROWS_AT_ONCE], np.float32)
+                if _takes_ids(self._factory):
+                    _add(index, block, start)
+                else:
+                    index.add(block)
                 bar.update(len(block))
         _write(index, folder / _FILE)
         return self._tune(database, seed)
@@ -121,7 +134,7 @@ class FaissIndex(RescoredIndex):
         job.step("choice", lambda _: self._choose(vectors))  # Every node and attempt must make the same one.
         self._use(job.result("choice"))
         size = max(SHARD_ROWS, -(-len(vectors) // _MOST_SHARDS))
-        if len(vectors) <= size or not self._lists or re.search(r"fs|RFlat|Refine|IDMap|\+", self._factory):
+        if len(vectors) <= size or not _takes_ids(self._factory) or "fs" in self._factory:
             super().build(job, database, seed, workers)
             return
         job.step("trained", lambda folder: _write(self._trained(vectors, seed), folder / _FILE))
@@ -129,14 +142,14 @@ class FaissIndex(RescoredIndex):
         left = sum(not job.is_done(launch.shard_name(shard)) for shard in range(count)) / count
         store.require_space(job.root, int(len(vectors) * _row_bytes(_read(trained)) * (1 + left)), "Indexing")
         add = partial(_add_shard, trained, database, size)
-        launch.run_shards(job, count, lambda _: add, workers=workers or 1, description="Indexing")
+        launch.run_shards(job, count, lambda _: add, workers=workers or launch.usable_cores(), description="Indexing")
 
         def merge() -> dict[str, Any]:
             from faiss.contrib.ondisk import merge_ondisk
 
             shards = [str(job.step_path(launch.shard_name(shard)) / _FILE) for shard in range(count)]
             merge_ondisk(index := _read(trained), shards, str(job.path / _LISTS))
-            if index.ntotal != len(vectors):
+            if index.ntotal != sum(job.result(launch.shard_name(shard)) for shard in range(count)):
                 raise Damaged(f"The index shards in {job.path} hold {index.ntotal:,} rows; delete it, and run again.")
             _write(index, job.path / _FILE)
             self._index = _read(job.path / _FILE)
@@ -145,23 +158,31 @@ class FaissIndex(RescoredIndex):
         job.finish(merge)
 
     def _tune(self, database: Database, seed: int) -> dict[str, Any]:
-        """Search more widely until the target is met, or nothing is left to widen."""
-        test, effort = RecallTest(database.vectors, seed, getattr(database.blocks, "groups", None)), 1.0
-        while True:
-            self._effort = math.ceil(effort)
-            recall = test(self)
-            if recall >= _TARGET_RECALL or self._effort >= max(self._lists, 64):
-                return {"factory": self._factory, "recall": recall, "effort": self._effort}
-            effort = max(effort * 1.3, self._effort + 1)
+        """Search more widely (``effort``) or rescore more (``depth``), whichever helps more, until recall suffices."""
+        test = RecallTest(database, seed)
+
+        @cache
+        def recall(setting: tuple[int, int]) -> float:
+            self._effort, self._depth = setting
+            return test(self)
+
+        effort = depth = 1
+        while recall((effort, depth)) < _TARGET_RECALL:
+            wider = [(math.ceil(1.25 * effort), depth)] if effort < max(self._lists, 64) else []
+            deeper = [(effort, 2 * depth)] if depth < _MOST_DEPTH else []
+            if not wider + deeper:
+                break
+            # A depth that gains next to nothing is not worth its time.
+            effort, depth = max(wider + deeper, key=lambda step: recall(step) - 0.003 * (step[1] > depth))
+        return {"factory": self._factory, "recall": recall((effort, depth)), "effort": effort, "depth": depth}
 
     def load(self, database: Database, folder: Path, summary: dict[str, Any]) -> None:
         self._vectors, self._index = database.vectors, _read(folder / _FILE, mapped=True)
         self._use(summary["factory"])
-        self._effort = summary["effort"]
+        self._effort, self._depth = summary["effort"], summary["depth"]
 
     def shortlist(self, k: int) -> int:
-        lossy = re.search(r"PQ|LSH|SQ[46]|PCA|RQ|RaBitQ", self._factory)
-        return k * min(32, 2 + self._effort // 2) if lossy else super().shortlist(k)
+        return super().shortlist(k * self._depth)
 
     def propose(self, queries: Queries, count: int) -> Found:
         """Many rows are asked for when the nearest lists are full of a query's own document, so more lists are read."""
@@ -183,6 +204,8 @@ class FaissIndex(RescoredIndex):
             )
         for name, value in settings.items():
             faiss.ParameterSpace().set_index_parameter(self._index, name, value)
+        if inverted.repays(self._index, len(vectors)):
+            return inverted.search_by_list(self._index, vectors, count)
         scores, rows = self._index.search(vectors, count)
         return scores, rows
 
@@ -215,12 +238,23 @@ def _row_bytes(index: Any) -> int:
         return 4 * int(index.d) + 256
 
 
-def _add_shard(trained: Path, database: Callable[[], Database], size: int, shard: int, folder: Path) -> None:
+def _takes_ids(factory: str) -> bool:
+    """Whether it is plain inverted lists, to which rows can be added in any order."""
+    return "IVF" in factory and not re.search(r"RFlat|Refine|IDMap|\+", factory)
+
+
+def _add(index: Any, block: np.ndarray, start: int) -> None:
+    """A zero vector resembles nothing, and by distance would come before every row of a score under one half."""
+    kept = np.flatnonzero(block.any(1))
+    index.add_with_ids(block[kept], start + kept)
+
+
+def _add_shard(trained: Path, database: Callable[[], Database], size: int, shard: int, folder: Path) -> int:
     index, vectors = _read(trained), database().vectors[: (shard + 1) * size]
     for start in range(shard * size, len(vectors), _ROWS_AT_ONCE):
-        block = np.asarray(vectors[start : start + _ROWS_AT_ONCE], np.float32)
-        index.add_with_ids(block, start + np.arange(len(block)))
+        _add(index, np.asarray(vectors[start : start + _ROWS_AT_ONCE], np.float32), start)
     _write(index, folder / _FILE)
+    return int(index.ntotal)
 
 
 def _quieten(index: Any) -> None:

@@ -90,6 +90,10 @@ class Index:
         """One process, where the search already uses every core."""
         return 1
 
+    def queries_at_once(self, rows: int) -> int:
+        """The size of a shard of queries, for a database of ``rows``."""
+        return 8192
+
     def tokenize(self, text: str) -> list[int]:
         """The word ids of an index that needs no embedder."""
         raise NotImplementedError

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -83,11 +82,13 @@ def exact_search(vectors: np.ndarray, queries: np.ndarray, k: int) -> Found:
 class RecallTest:
     """Recall@10 on a sample of the database's own rows. A query may not find itself, nor rows of its own group."""
 
-    def __init__(
-        self, vectors: np.ndarray, seed: int, groups: Callable[[np.ndarray], np.ndarray] | None = None
-    ) -> None:
+    def __init__(self, database: Database, seed: int) -> None:
+        self._vectors = vectors = database.vectors
         self._rows = sample_rows(len(vectors), _RECALL_QUERIES, seed)
-        self._vectors, self._groups = vectors, groups or np.asarray
+        blocks: Any = database.blocks
+        grouped = hasattr(blocks, "groups")
+        self._groups = blocks.groups if grouped else np.asarray
+        self._own_rows = blocks.document_rows(self._rows) if grouped else None
         self._queries = np.asarray(vectors[self._rows], np.float32)
         self._true = self._scores(ExactIndex(vectors))
 
@@ -95,7 +96,7 @@ class RecallTest:
         def allowed(numbers: np.ndarray, rows: np.ndarray) -> np.ndarray:
             return np.asarray(self._groups(rows) != self._groups(self._rows[numbers])[:, None])
 
-        _, rows = search_allowed(index, len(self._vectors), Queries(self._queries), 10, allowed)
+        _, rows = search_allowed(index, len(self._vectors), Queries(self._queries), 10, allowed, self._own_rows)
         return rerank(self._vectors, self._queries, rows, 10)[0]
 
     def __call__(self, index: Index) -> float:

@@ -32,7 +32,7 @@ class OwnIndex(Index):
 
     def save(self, database: Database, folder: Path, seed: int) -> dict[str, Any]:
         self.load(database, folder, {})
-        return {"recall": RecallTest(database.vectors, seed, getattr(database.blocks, "groups", None))(self)}
+        return {"recall": RecallTest(database, seed)(self)}
 
     def load(self, database: Database, folder: Path, summary: dict[str, Any]) -> None:
         if not self._size:

@@ -38,7 +38,7 @@ class TunedLsh(Index):
                 bar.update(len(rows))
         write_tables(folder, hasher, len(vectors), lambda table: hashes[table])
         self.load(database, folder, {"settings": {"probes": 1}})
-        test = RecallTest(vectors, seed, getattr(database.blocks, "groups", None))
+        test = RecallTest(database, seed)
         while (recall := test(self)) < _TARGET_RECALL and self._probes < buckets:
             self._probes = min(buckets, math.ceil(1.4 * self._probes))
         return {"recall": recall, "settings": {"probes": self._probes}}

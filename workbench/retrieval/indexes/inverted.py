@@ -1,0 +1,74 @@
+"""Searching a faiss IVF index list by list, for many queries at once.
+
+faiss takes one query at a time through its lists. When many queries probe each list, it is several times faster to
+decode the list once and score them all in a matrix product, and an index on disk is then read in order.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from workbench.retrieval.indexes.base import Found
+
+_LEAST_QUERIES_A_LIST = 24
+_SCORES_AT_ONCE = 1 << 17  # They stay in the processor's cache.
+_ROWS_AT_ONCE = 2048
+
+
+def _parts(index: Any) -> tuple[list[Any], Any]:
+    """The transforms that queries pass first, and the index behind them."""
+    import faiss
+
+    if isinstance(index, faiss.IndexPreTransform):
+        return [index.chain.at(i) for i in range(index.chain.size())], faiss.downcast_index(index.index)
+    return [], index
+
+
+def repays(index: Any, queries: int) -> bool:
+    """Whether ``search_by_list`` suits this index, at its present ``nprobe``."""
+    import faiss
+
+    ivf = _parts(index)[1]
+    decodable = type(ivf) in (faiss.IndexIVFFlat, faiss.IndexIVFScalarQuantizer, faiss.IndexIVFPQ)
+    return bool(decodable and queries * ivf.nprobe >= _LEAST_QUERIES_A_LIST * ivf.nlist)
+
+
+def _decoded(ivf: Any, number: int, codes: np.ndarray) -> np.ndarray:
+    """Vectors with one more column, which turns a product with (query, 1) into the order of the index's metric."""
+    import faiss
+
+    prefix = np.frombuffer(number.to_bytes(ivf.coarse_code_size(), "little"), np.uint8)
+    vectors = ivf.sa_decode(np.hstack([np.broadcast_to(prefix, (len(codes), len(prefix))), codes]))
+    weight = -0.5 if ivf.metric_type == faiss.METRIC_L2 else 0.0
+    return np.column_stack([vectors, weight * np.einsum("rd,rd->r", vectors, vectors)])
+
+
+def search_by_list(index: Any, queries: np.ndarray, k: int) -> Found:
+    """The rows of ``index.search(queries, k)``, with scores that only rank them."""
+    import faiss
+    from faiss.contrib.inspect_tools import get_invlist
+    from threadpoolctl import threadpool_limits
+
+    transforms, ivf = _parts(index)
+    for transform in transforms:
+        queries = transform.apply(queries)
+    probed = ivf.quantizer.search(queries, ivf.nprobe)[1].reshape(-1)
+    order = np.argsort(probed, kind="stable")
+    edges, askers = np.searchsorted(probed[order], np.arange(ivf.nlist + 1)), order // ivf.nprobe
+    extended = np.pad(queries, ((0, 0), (0, 1)), constant_values=1)
+    best = faiss.ResultHeap(len(queries), k, keep_max=True)
+    with threadpool_limits(1):  # The products are small, and NumPy's threads would spin against faiss's.
+        for number in np.flatnonzero(np.diff(edges)).tolist():
+            rows, codes = get_invlist(ivf.invlists, number)
+            asking = askers[edges[number] : edges[number + 1]]
+            for first in range(0, len(rows), _ROWS_AT_ONCE):
+                block = slice(first, first + _ROWS_AT_ONCE)
+                vectors = _decoded(ivf, number, codes[block])
+                step = _SCORES_AT_ONCE // len(vectors)
+                for start in range(0, len(asking), step):
+                    part = asking[start : start + step]
+                    best.add_result_subset(part, extended[part] @ vectors.T, rows[block])
+    best.finalize()
+    return best.D, best.I
