@@ -116,6 +116,12 @@ class Backend(ABC):
     @abstractmethod
     def sample(self, split: str, index: int) -> Sample: ...
 
+    def batch(self, split: str, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The ``tokens``, ``mask`` and ``neighbors`` of these samples, stacked."""
+        samples = [self.sample(split, index) for index in indices.tolist()]
+        tokens, mask, neighbors = zip(*((each.tokens, each.mask, each.neighbors) for each in samples), strict=True)
+        return np.stack(tokens), np.stack(mask), np.stack(neighbors)
+
     @abstractmethod
     def from_own_documents(self, split: str, index: int, sample: Sample) -> np.ndarray:
         """For each chunk of a sample, how many stored neighbours the search should have excluded."""

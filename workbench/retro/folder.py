@@ -68,7 +68,8 @@ class FolderBackend(Backend):
 
     @property
     def num_neighbors(self) -> int:
-        self.project.folder("query")
+        if not self._neighbors:
+            self.project.folder("query")  # Names the missing stage.
         return int(self.project.stages["query"]["parameters"]["num_neighbors"])
 
     @property
@@ -86,9 +87,8 @@ class FolderBackend(Backend):
 
     def chunks(self, ids: np.ndarray) -> Chunks:
         table, real, rows = self._database, ids >= 0, np.maximum(ids, 0)
-        mask = np.arange(self.chunk_length) < np.where(real, table.lengths[rows], 0)[..., None]
+        tokens, mask = self._tokens("train", rows, real)
         documents = table.documents[table.owners[rows]]
-        tokens = np.where(mask, table.tokens[rows].astype(np.int64), self.end_token)
         dataset, document = (np.where(real, documents[name], -1) for name in ("dataset", "document"))
         return Chunks(tokens, mask, dataset, document, (rows - documents["start"]) * self.chunk_length)
 
@@ -116,37 +116,50 @@ class FolderBackend(Backend):
         filled = [(weight, ids) for weight, ids in zip(weights, ranges, strict=True) if ids]
         return [(weight / sum(weight for weight, _ in filled), ids) for weight, ids in filled]
 
-    def _rows(self, split: str, index: int) -> tuple[int, np.ndarray, np.ndarray]:
-        """A sample's dataset, its rows and the one after them, and which of those exist."""
+    def _rows(self, split: str, index: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For a sample or an array of them: its dataset, its rows and the one after them, and which of those exist."""
         table, edges = self.tables[split], self.sample_edges[split]
-        dataset = int(np.searchsorted(edges, index, side="right")) - 1
-        rows = table.edges[dataset] + (index - edges[dataset]) * self._per_sample + np.arange(self._per_sample + 1)
-        real = rows < table.edges[dataset + 1]
-        return dataset, np.where(real, rows, rows[0]), real
+        dataset = np.searchsorted(edges, index, side="right") - 1
+        first = (table.edges[dataset] + (index - edges[dataset]) * self._per_sample)[..., None]
+        rows = first + np.arange(self._per_sample + 1)
+        real = rows < table.edges[dataset + 1][..., None]
+        return dataset, np.where(real, rows, first), real
 
-    def sample(self, split: str, index: int) -> Sample:
-        table, count = self.tables[split], self.num_neighbors
-        dataset, rows, real = self._rows(split, index)
-        mask = np.arange(self.chunk_length) < np.where(real, table.lengths[rows], 0)[:, None]
-        owners = table.documents[table.owners[rows]]
+    def _tokens(self, split: str, rows: np.ndarray, real: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        table = self.tables[split]
+        mask = np.arange(self.chunk_length) < np.where(real, table.lengths[rows], 0)[..., None]
+        return np.where(mask, table.tokens[rows].astype(np.int64), self.end_token), mask
 
-        stored_ids, stored_scores, folder = self._neighbors[split]
-        ids, scores = stored_ids[rows[:-1]].astype(np.int64), stored_scores[rows[:-1]]
+    def _usable(self, split: str, rows: np.ndarray, real: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The ids and scores of the best stored neighbours that come from none of their sample's documents."""
+        count, (stored_ids, stored_scores, folder) = self.num_neighbors, self._neighbors[split]
+        ids, scores = stored_ids[rows[..., :-1]].astype(np.int64), stored_scores[rows[..., :-1]]
         if ids.min() < -1 or ids.max() >= self.num_chunks or (np.isfinite(scores) != (ids >= 0)).any():
             raise Damaged(f"{folder.path} holds corrupt neighbours; build again with overwrite=True.")
-        foreign = (self._database.groups(np.maximum(ids, 0))[..., None] != owners["group"]).all(-1)
-        usable = (ids >= 0) & real[:-1, None] & foreign
-        order = np.argsort(~usable, axis=1, kind="stable")[:, :count]  # Close the gaps.
+        own = self.tables[split].groups(rows)[..., None, None, :]
+        foreign = (self._database.groups(np.maximum(ids, 0))[..., None] != own).all(-1)
+        usable = (ids >= 0) & real[..., :-1, None] & foreign
+        order = np.argsort(~usable, axis=-1, kind="stable")[..., :count]  # Close the gaps.
+        return (
+            np.take_along_axis(np.where(usable, ids, -1), order, -1),
+            np.take_along_axis(np.where(usable, scores, np.nan), order, -1),
+        )
+
+    def sample(self, split: str, index: int) -> Sample:
+        table, (dataset, rows, real) = self.tables[split], self._rows(split, index)
+        owners = table.documents[table.owners[rows]]
         return Sample(
-            dataset,
-            np.where(mask, table.tokens[rows].astype(np.int64), self.end_token),
-            mask,
+            int(dataset),
+            *self._tokens(split, rows, real),
             np.where(real, owners["document"], -1),
             (rows - owners["start"]) * self.chunk_length,
             np.unique(owners["document"]),
-            np.take_along_axis(np.where(usable, ids, -1), order, 1),
-            np.take_along_axis(np.where(usable, scores, np.nan), order, 1),
+            *self._usable(split, rows, real),
         )
+
+    def batch(self, split: str, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        _, rows, real = self._rows(split, indices)
+        return *self._tokens(split, rows, real), self._usable(split, rows, real)[0]
 
     def from_own_documents(self, split: str, index: int, sample: Sample) -> np.ndarray:
         rows, real = (part[:-1] for part in self._rows(split, index)[1:])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import signal
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,9 +18,12 @@ from workbench.train.objective import Batch, Objective
 Arrays = dict[str, np.ndarray]
 
 _TRAIN, _VALID = 0, 1
+_TOKENS_AT_ONCE = 1 << 14  # Small batches are read several at a time, which costs a fraction of reading each alone.
 
 
 def _stack(samples: Samples, indices: np.ndarray, seeds: list[tuple[int, ...]]) -> Arrays:
+    if hasattr(samples, "batch"):  # They need no randomness, and can be read together.
+        return dict(samples.batch(indices), sample=indices)
     rows = [samples.sample(int(i), np.random.default_rng(seed)) for i, seed in zip(indices, seeds, strict=True)]
     return {name: np.stack([row[name] for row in rows]) for name in rows[0]} | {"sample": indices}
 
@@ -32,12 +36,18 @@ def step_samples(samples: Samples, config: TrainConfig, step: int) -> np.ndarray
     return training_order(samples, _positions(config, step - 1, slice(None)), config.seed)
 
 
+def _train_batches(samples: Samples, config: TrainConfig, steps: range, rows: slice) -> list[Arrays]:
+    positions = np.concatenate([_positions(config, step - 1, rows) for step in steps])
+    indices = training_order(samples, positions, config.seed)
+    arrays = _stack(samples, indices, [(config.seed, _TRAIN, position) for position in positions.tolist()])
+    arrays["real"] = np.ones(len(indices), bool)
+    size = len(indices) // len(steps)
+    return [{name: array[at : at + size] for name, array in arrays.items()} for at in range(0, len(indices), size)]
+
+
 def train_batch(samples: Samples, config: TrainConfig, step: int, rows: slice = slice(None)) -> Arrays:
     """Rows of a step's global batch. They depend on the seed and the step alone."""
-    positions = _positions(config, step - 1, rows)
-    indices = training_order(samples, positions, config.seed)
-    batch = _stack(samples, indices, [(config.seed, _TRAIN, position) for position in positions])
-    return batch | {"real": np.ones(len(indices), bool)}
+    return _train_batches(samples, config, range(step, step + 1), rows)[0]
 
 
 def _valid_count(samples: Samples, config: TrainConfig) -> int:
@@ -58,20 +68,23 @@ def valid_batch(samples: Samples, config: TrainConfig, number: int, rows: slice 
 
 @dataclass
 class _Share(Dataset):
-    """One replica's rows of each batch, as micro-batches."""
+    """One replica's rows of a run of batches, each as micro-batches."""
 
     loader: Loader
     training: bool
 
-    def __getitem__(self, number: int) -> list[Batch]:
+    def __getitem__(self, numbers: range) -> list[list[Batch]]:
         objective, rows, size = self.loader.objective, self.loader.rows, self.loader.micro_batch_size
         if self.training:
-            arrays = train_batch(objective.train, objective.config, number, rows)
+            batches = _train_batches(objective.train, objective.config, numbers, rows)
         else:
-            arrays = valid_batch(objective.valid, objective.config, number, rows)
+            batches = [valid_batch(objective.valid, objective.config, number, rows) for number in numbers]
         return [
-            objective.prepare({name: torch.from_numpy(array[start : start + size]) for name, array in arrays.items()})
-            for start in range(0, rows.stop - rows.start, size)
+            [
+                objective.prepare({name: torch.from_numpy(array[at : at + size]) for name, array in arrays.items()})
+                for at in range(0, rows.stop - rows.start, size)
+            ]
+            for arrays in batches
         ]
 
 
@@ -98,14 +111,16 @@ class Loader:
         workers = self.objective.config.loader_workers
         if workers is None:
             workers = 2 if cuda else 0
+        count = max(1, _TOKENS_AT_ONCE // self.objective.tokens_per_step)
         loader = DataLoader(
             _Share(self, training),
             batch_size=None,
-            sampler=numbers,
+            sampler=(numbers[start : start + count] for start in range(0, len(numbers), count)),
+            collate_fn=list,
             num_workers=workers,
             pin_memory=cuda,
             worker_init_fn=_ignore_sigterm,
             multiprocessing_context="fork" if workers else None,  # An objective from a cell cannot be imported anew.
         )
-        for batches in loader:
+        for batches in itertools.chain.from_iterable(loader):
             yield [{name: value.to(self.device, non_blocking=True) for name, value in b.items()} for b in batches]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import Tensor
@@ -23,25 +23,25 @@ if TYPE_CHECKING:
 _NEIGHBORS = ("neighbor_tokens", "neighbor_mask")
 
 
-@dataclass(frozen=True)
-class RetroSamples:
-    """A range of a split's samples, with their first ``num_neighbors`` neighbours. Padding is no target."""
+class RetroSamples(Mixture):
+    """A split's samples, with their first ``num_neighbors`` neighbours. Padding is no target."""
 
-    retro: RetroInspector
-    split: str
-    ids: range
-    num_neighbors: int
-
-    def __len__(self) -> int:
-        return len(self.ids)
+    def __init__(self, retro: RetroInspector, split: str, num_neighbors: int) -> None:
+        parts: list[Any] = [(ids, weight) for weight, ids in retro._backend.sampling(split)]
+        super().__init__(parts)
+        self._retro, self._split, self._num_neighbors = retro, split, num_neighbors
+        self._shifts = np.array([ids.start for ids, _ in parts]) - self._first[:-1]
 
     def sample(self, index: int, rng: np.random.Generator) -> Sample:
-        backend = self.retro._backend
-        sample, end = backend.sample(self.split, self.ids[index]), backend.seq_length + 1
-        text, real = sample.tokens.reshape(-1)[:end], sample.mask.reshape(-1)[:end]
-        arrays = {"input_ids": text[:-1], "labels": np.where(real[1:], text[1:], IGNORE)}
-        if self.num_neighbors:
-            found = retrieve(backend, sample.neighbors[:, : self.num_neighbors])
+        return {name: array[0] for name, array in self.batch(np.array([index])).items()}
+
+    def batch(self, indices: np.ndarray) -> Sample:
+        backend, ids = self._retro._backend, indices + self._shifts[self._first.searchsorted(indices, "right") - 1]
+        tokens, mask, neighbors = backend.batch(self._split, ids)
+        text, real = (array.reshape(len(ids), -1)[:, : backend.seq_length + 1] for array in (tokens, mask))
+        arrays = {"input_ids": text[:, :-1].copy(), "labels": np.where(real[:, 1:], text[:, 1:], IGNORE)}
+        if self._num_neighbors:
+            found = retrieve(backend, neighbors[..., : self._num_neighbors])
             arrays |= {"neighbor_tokens": found.tokens, "neighbor_mask": found.mask}
         return arrays
 
@@ -88,8 +88,7 @@ class RetroLM(Objective):
         return model
 
     def _samples(self, retro: RetroInspector, split: str) -> Samples:
-        count, parts = self.model.num_neighbors if self.model.kind == "retro" else 0, retro._backend.sampling(split)
-        return Mixture([(RetroSamples(retro, split, ids, count), weight) for weight, ids in parts])
+        return RetroSamples(retro, split, self.model.num_neighbors if self.model.kind == "retro" else 0)
 
     def is_frozen(self, name: str) -> bool:
         return self.config.freeze_base and not is_retrieval_tensor(name)
