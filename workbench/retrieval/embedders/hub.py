@@ -77,24 +77,19 @@ class HubEmbedder(ModelEmbedder):
         import torch
         import transformers
 
+        from workbench.checkpoints.huggingface.read import _quietly, download
         from workbench.retrieval.embedders.packed import PackedBert
 
-        bars = transformers.utils.logging.is_progress_bar_enabled()
-        verbosity = transformers.utils.logging.get_verbosity()
-        transformers.utils.logging.disable_progress_bar()
-        transformers.utils.logging.set_verbosity_error()
+        folder = self.name if self._local else download(self.name)
         options = {"trust_remote_code": False}
         try:
-            self._tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, **options)
-            model, report = transformers.AutoModel.from_pretrained(
-                self.name, dtype=torch.float32, output_loading_info=True, **options
-            )
+            with _quietly():
+                self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **options)
+                model, report = transformers.AutoModel.from_pretrained(
+                    folder, dtype=torch.float32, output_loading_info=True, **options
+                )
         except (OSError, ValueError) as error:
             raise InvalidValue(f"embedder={self.name!r} cannot be loaded as an encoder: {error}") from error
-        finally:
-            transformers.utils.logging.set_verbosity(verbosity)
-            if bars:
-                transformers.utils.logging.enable_progress_bar()
         if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
             raise InvalidValue(f"embedder={self.name!r} has no weights for {missing[0]}; pass a whole encoder.")
         limit = min(self._tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 512))
