@@ -57,6 +57,7 @@ class ModelConfig(metaclass=_Checked):
     hidden: int = 128
     heads: int = 4
     dropout: float = 0.0
+    _: dataclasses.KW_ONLY
     attention_dropout: float | None = None  # dropout
     head_size: int | None = None  # hidden / heads
     ffn_hidden: int | None = None  # 4 * hidden

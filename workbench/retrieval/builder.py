@@ -17,7 +17,7 @@ from workbench.errors import Damaged, InvalidValue, check_bool, check_choice, ch
 from workbench.retrieval.blocks import Blocks, SpooledBlocks, TextBlocks, as_blocks, ids_of, sample_rows, titled_texts
 from workbench.retrieval.embedders import Embedder, as_embedder
 from workbench.retrieval.embedders.base import pad_rows
-from workbench.retrieval.embeddings import KIND, VERSION, Embeddings, link_or_copy
+from workbench.retrieval.embeddings import KIND, VERSION, Embeddings
 
 _FITTING_ROWS = 20_000
 
@@ -139,7 +139,7 @@ class IndexBuilder:
 
         join("block_logits", "vectors", self._dtype, (results[0]["dim"],))
         if self._dump:
-            link_or_copy(job.path / "vectors.npy", job.path / "block_logits.npy")
+            store.link_or_copy(job.path / "vectors.npy", job.path / "block_logits.npy")
             join("query_logits", "query_logits", self._dtype, (results[0]["dim"],))
             for side in ("block", "query"):
                 join(f"{side}_lengths", f"{side}_lengths", np.int32)

@@ -19,13 +19,21 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import filelock
 import psutil
 
 from workbench.errors import Conflict, Damaged, WorkbenchError
 from workbench.launch.worker import is_alive
-from workbench.store import MANIFEST, Folder, Plan, atomic_write, open_folder, read_json, write_json
-from workbench.store.folder import read_manifest
+from workbench.store import (
+    MANIFEST,
+    Folder,
+    Plan,
+    atomic_write,
+    has_writer,
+    open_folder,
+    read_json,
+    read_manifest,
+    write_json,
+)
 
 KIND, VERSION = "run", 1
 _CONTENTS = ("checkpoints", "metrics.jsonl", "status.json", "tensorboard", "logs")
@@ -102,7 +110,7 @@ class RunFolder:
     def status(self) -> dict[str, Any]:
         """What the run last wrote, except that one whose workers have vanished is "failed" or "killed"."""
         status = self.stored_status()
-        if status["state"] not in ("starting", "running") or self.is_launching() or self.is_locked():
+        if status["state"] not in ("starting", "running") or self.is_launching() or has_writer(self.path):
             return status
         if (
             "process" in status
@@ -123,15 +131,6 @@ class RunFolder:
             process = psutil.Process(pid)
             return host == socket.gethostname() and abs(process.create_time() - created) < 2 and is_alive(process)
         return False
-
-    def is_locked(self) -> bool:
-        try:
-            with filelock.FileLock(self.path / ".lock", timeout=0.05, poll_interval=0.01):
-                return False
-        except filelock.Timeout:
-            return True
-        except OSError:  # A read-only copy.
-            return False
 
     def record_failure(self, name: str, text: str) -> None:
         with suppress(OSError):  # The disk may be what failed.
