@@ -33,8 +33,9 @@ gpu-check:
 	$(PYTHON) -m pytest -q tests/gpu
 
 bench: $(VENV)/.installed-dev
+	test -d $(VENV)/rivals || $(PIP) --no-deps --target $(VENV)/rivals retro-pytorch==0.3.9 einops
 	@status=0; for script in benchmarks/[a-z]*.py; do \
-	    echo "== $$script"; "$(BIN)/python" $$script || status=1; \
+	    echo "== $$script"; PYTHONPATH=$(VENV)/rivals "$(BIN)/python" $$script || status=1; \
 	done; exit $$status
 
 notebooks: $(VENV)/.installed-dev

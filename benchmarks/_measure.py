@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+import numpy as np
 import psutil
 
 
@@ -39,3 +40,18 @@ def peak_memory(process: psutil.Process | None = None) -> Iterator[list[float]]:
     finally:
         done.set()
         watcher.join()
+
+
+def recall_at_10(retro, rows: np.ndarray, found: np.ndarray) -> float:
+    """Of the neighbours ``found`` for these database rows, against NumPy's brute force.
+
+    A query's own document is forbidden, and a row that ties with the tenth true neighbour counts.
+    """
+    vectors, owners = retro._backend.embeddings.vectors, retro._backend.tables["train"].owners
+    asked, found, best = vectors[rows], found[:, :10], np.full((len(rows), 10), -np.inf, np.float32)
+    for start in range(0, len(vectors), 10_000):
+        part = slice(start, start + 10_000)
+        scores = np.where(owners[rows, None] == owners[part], -np.inf, asked @ vectors[part].T)
+        best = np.partition(np.hstack([best, scores]), -10, axis=1)[:, -10:]
+    good = np.einsum("qkd,qd->qk", vectors[found], asked) >= best.min(1, keepdims=True) - 1e-6
+    return float((good & (found >= 0) & (owners[found] != owners[rows, None])).mean())

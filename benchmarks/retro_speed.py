@@ -1,16 +1,15 @@
 """A Retro training step beside the retro-pytorch package's, the wait for batches, and a what-if update in the browser.
 
-The package is no dependency of ours. Install it for this script alone, without its dependencies:
+The package is no dependency of ours. ``make bench`` installs it for this script alone, without its dependencies, in
+.venv/rivals. To run single cases afterwards:
 
-    pip install --no-deps --target /tmp/retro-pytorch retro-pytorch==0.3.9 einops
-    PYTHONPATH=/tmp/retro-pytorch python benchmarks/retro_speed.py [CASE ...]
+    PYTHONPATH=.venv/rivals python benchmarks/retro_speed.py [CASE ...]
 
 Both models live in one worker and take turns on the same batches, on one thread, timed by the processor time that each
 uses. Our step includes reading its batch. Theirs is forward, backward, clipping and the package's own optimiser.
 """
 
 import argparse
-import dataclasses
 import importlib.util
 import json
 import os
@@ -119,10 +118,8 @@ def race(name, folder):
 def notebook_model(folder):
     retro = neighbors(folder, 32, 128)
     run = small_run(retro, folder, device="cpu")
-    config = dataclasses.replace(run.config, loader_workers=1, save_checkpoints=False)
-    loaded = wb.Trainer(wb.Checkpoint(run.last).config, retro, folder / "loaded", config, device="cpu").fit()
-    alone, helped = (each.metrics.data_wait.median() for each in (run, loaded))
-    print(f"the notebooks' model: data wait {alone:.2%} of a step, and {helped:.2%} with loader_workers=1")
+    waited = (run.metrics.data_wait * run.metrics.seconds_per_step).sum() / run.metrics.seconds_per_step.sum()
+    print(f"the notebooks' model: data wait {waited:.2%} of a step")
     browser = retro.browse(model=run, num_neighbors=2, device="cpu")
     seconds = []
     for number in range(20):
