@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
+from typing import Any
 
 
 class WorkbenchError(Exception):
@@ -89,3 +90,9 @@ def check_id(name: str, value: object, count: int) -> int:
         remedy = f"give a whole number from 0 to {count - 1}" if count else "there are none"
         raise OutOfRange(f"{name} {shown} does not exist; {remedy}.")
     return int(value)
+
+
+def check_labelled(name: str, given: Any, kinds: Any, what: str) -> dict[str, Any]:
+    if not isinstance(given, Mapping) or not given or not all(isinstance(value, kinds) for value in given.values()):
+        raise InvalidValue(f"{name}={given!r:.200} is not valid; give a dict from a label to {what}.")
+    return {str(label): value for label, value in given.items()}

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -21,14 +19,6 @@ from workbench.retrieval.embedders import Embedder, stored_embedder
 
 KIND, VERSION = "embeddings", 1
 _DUMPED = ("query_tokens", "query_lengths", "query_logits", "block_tokens", "block_lengths", "block_logits")
-
-
-def link_or_copy(file: Path, out: Path) -> None:
-    """Published files are replaced, never changed, so two results can share one."""
-    try:
-        os.link(file, out)
-    except OSError:
-        shutil.copyfile(file, out)
 
 
 class Embeddings:

@@ -215,7 +215,9 @@ class LSHIndex:
     def _keep(self, setting: Setting) -> Setting:
         self.setting = setting
         with suppress(OSError):  # On a read-only disk it lasts as long as this object.
+            store.unseal(self.path)
             store.write_json(self.path / _TUNED, {self._folder.fingerprint: asdict(setting)})
+            store.seal(self.path, _TUNED)
         return setting
 
     def explain(self, query: Any, k: int = 10, probes: int | None = None, *, tables: int | None = None) -> pd.DataFrame:

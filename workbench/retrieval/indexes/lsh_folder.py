@@ -15,7 +15,7 @@ import numpy as np
 from workbench import launch, store
 from workbench.errors import Conflict, InvalidValue, WorkbenchError, check_bool, check_int
 from workbench.retrieval.blocks import find_repeat, row_ranges
-from workbench.retrieval.embeddings import Embeddings, link_or_copy
+from workbench.retrieval.embeddings import Embeddings
 from workbench.retrieval.indexes.buckets import Tables, write_tables
 from workbench.retrieval.indexes.hashing import (
     CrossPolytope,
@@ -128,7 +128,7 @@ def build_folder(
             columns = draw(buckets, tables, seed)
         CrossPolytope(columns, mean if centred else np.zeros(dim, source.array.dtype)).save(folder)
         if source.embeddings:
-            link_or_copy(source.embeddings.path / "vectors.npy", folder / "vectors.npy")
+            store.link_or_copy(source.embeddings.path / "vectors.npy", folder / "vectors.npy")
         else:
             _write_vectors(folder / "vectors.npy", source.array)
 
@@ -141,7 +141,7 @@ def build_folder(
 
         def merge() -> dict[str, Any]:
             write_tables(job.path, CrossPolytope.load(staged), count, hashes)
-            link_or_copy(staged / "vectors.npy", job.path / "vectors.npy")
+            store.link_or_copy(staged / "vectors.npy", job.path / "vectors.npy")
             if source.ids is not None:
                 np.save(job.path / "ids.npy", source.ids)
             return {"space": source.space, "edges": [count]}
