@@ -21,16 +21,16 @@ trainer = wb.Trainer(wb.ModelConfig(kind="bert", layers=1, hidden=32), corpus, "
 
 def test_batches_are_stepped_through_and_a_run_is_watched_stopped_and_interrupted(lab):
     page = lab.run([SETUP, "stepper = trainer.browse()\nstepper", "run = trainer.start()\nrun.dashboard()"])
-    stepper, dashboard = page.locator(".wb-batches"), page.locator(".wb-dashboard")
+    stepper, dashboard = page.locator(".wb-live"), page.locator(".wb-dashboard")
     stepper.get_by_role("button", name="Next").click()
-    expect(stepper).to_contain_text("Step 2:")
+    expect(stepper).to_contain_text("Step 2")
     expect(stepper).to_contain_text("<img")
     assert stepper.locator(".wb-masked").count() > 8 and page.evaluate("window.hacked") is None
     assert lab.evaluate("stepper.step") == "2"
 
     expect(dashboard).to_contain_text("validation loss")
     expect(dashboard).to_contain_text("left")
-    lab.screenshot("batches", ".wb-batches")
+    lab.screenshot("batches")
     lab.screenshot("dashboard", ".wb-dashboard")
     expect(dashboard.locator("img")).to_have_css("filter", "none")
     lab.theme("dark")

@@ -199,13 +199,18 @@ class RetroInspector(ModelMethods):
         *,
         num_neighbors: int | None = None,
         model: Any = None,
-        **options: Any,
+        examples: Any = None,
+        beside: RetroInspector | None = None,
+        marks: store.StrPath | None = None,
+        template: str | None = None,
+        device: str = "auto",
     ) -> NeighborBrowser:
         """A widget for reading samples beside their neighbours.
 
         Args:
             sample_id: A number, or an ``audit`` row's ``example``.
             model: Start on the validation split, and show what the neighbours did to each token's loss.
+                ``template`` and ``device`` are for it, as in ``explain``.
             examples: Walk through these: the examples of an ``audit`` row, or rows of ``overlaps()``.
             beside: Another inspector over the same chunks, whose neighbours are shown next to these.
             marks: A JSON Lines file in which to keep the marks that you give to neighbours.
@@ -213,17 +218,21 @@ class RetroInspector(ModelMethods):
         if isinstance(sample_id, Place):
             sample_id, chunk_id, data_key = sample_id
         elif isinstance(sample_id, Passages):
-            sample_id, options["examples"] = 0, sample_id
+            sample_id, examples = 0, sample_id
+        options: dict[str, Any] = {"examples": examples, "marks": marks}
         if model is not None:
             from workbench.views.explain_browser import ExplainBrowser
 
-            return ExplainBrowser(self, sample_id, chunk_id, data_key, num_neighbors, model=model, **options)
+            if beside is not None:
+                raise InvalidValue("beside cannot be shown with a model; compare losses with evaluate(retrievers=...).")
+            options |= {"model": model, "template": template, "device": device}
+            return ExplainBrowser(self, sample_id, chunk_id, data_key, num_neighbors, **options)
         from workbench.views.neighbor_browser import NeighborBrowser
 
-        for name in options:
-            check_choice("The argument", name, ("examples", "beside", "marks"))
-        count = 4 if num_neighbors is None else num_neighbors
-        return NeighborBrowser(self, sample_id, chunk_id, "train" if data_key is None else data_key, count, **options)
+        if template is not None:
+            raise InvalidValue(f"template={template!r:.80} says how a model is shown neighbours; pass model= too.")
+        count, split = 4 if num_neighbors is None else num_neighbors, "train" if data_key is None else data_key
+        return NeighborBrowser(self, sample_id, chunk_id, split, count, beside=beside, **options)
 
     def __repr__(self) -> str:
         chunks = ""

@@ -56,8 +56,6 @@ class ExplainBrowser(NeighborBrowser):
         device: str = "auto",
         **options: Any,
     ) -> None:
-        if "beside" in options:
-            raise InvalidValue("beside cannot be shown with a model; compare losses with evaluate(retrievers=...).")
         self._reader = retro._reader(model, template, device)
         self._in_context = isinstance(self._reader, ContextReader)
         self.template = getattr(self._reader, "template", None)
