@@ -1,5 +1,6 @@
 """``make test`` compares every notebook's outputs with nbval. These tests cover papermill and the conventions."""
 
+import re
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import pytest
 
 import workbench as wb
 from tests.conftest import ROOT
+from tests.notebooks.support import papermill
 from workbench.notebook import parameters
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
@@ -22,18 +24,48 @@ def test_one_parameters_cell_and_a_compared_result(path):
     texts = [output.get("text") or output.data["text/plain"] for output in compared]
     assert any(character.isdigit() for text in texts if "Figure" not in text for character in text)
     assert not [output for output in compared if output.get("name") == "stderr"]
+    unsteady = r"\d+%\||it/s|\d ?m?s\b|\d:\d\d|<Axes|<matplotlib| at 0x|/tmp/"  # Bars, timings, addresses and paths.
+    assert [text for text in texts if re.search(unsteady, text)] == []
+
+
+@each_notebook
+def test_each_widget_leaves_something_to_read_without_a_kernel(path):
+    cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+    for cell, following in zip(cells, [*cells[1:], None], strict=True):
+        if re.search(r"\.(browse|statistics)\(", cell.source):
+            assert any("wb-static" in output.get("data", {}).get("text/html", "") for output in cell.outputs)
+        if ".dashboard(" in cell.source:
+            assert any("image/png" in output.get("data", {}) for output in following.outputs)
+
+
+COURSE = re.findall(r"(?m)^\d+\. \[\w+\]\((\w+)\.ipynb\)", (ROOT / "notebooks/README.md").read_text(encoding="utf-8"))
+
+
+@each_notebook
+def test_it_has_its_place_in_the_course(path):
+    cells, place = nbformat.read(path, 4).cells, COURSE.index(path.stem)
+    opening, closing = cells[0].source, cells[-1].source
+    question = re.match(rf"# {place + 1}\. .*\n\n\*\*(.*\?)\*\*\n", opening)[1]
+    assert f"({path.name}): {question}" in (ROOT / "notebooks/README.md").read_text(encoding="utf-8")
+    assert place == 0 or f"({COURSE[place - 1]}.ipynb)" in opening
+    assert closing.startswith("## Findings and caveats") and f"({COURSE[(place + 1) % len(COURSE)]}.ipynb)" in closing
+    code = [line for cell in cells[2:] if cell.cell_type == "code" for line in cell.source.splitlines() if line]
+    assert next(line for line in code if not line.startswith(("from ", "import "))) == "notebook.setup(globals())"
+
+
+@each_notebook
+def test_the_manual_names_its_parameters_and_no_others(path):
+    manual = (ROOT / "docs/notebooks.md").read_text(encoding="utf-8")
+    rows = dict(re.findall(r"(?m)^\| (.+?) \| (.*) \|$", manual))
+    (row,) = (cells for first, cells in rows.items() if first == f"{COURSE.index(path.stem) + 1}. `{path.stem}`")
+    groups = "".join(rows[f"*{group}*"].partition("|")[0] for group in re.findall(r"\*(\w+)\*", row))
+    assert set(re.findall(r"`(\w+)`", row.partition("|")[2] + groups)) == set(parameters.declared(path))
 
 
 @pytest.mark.parametrize("file", sorted((ROOT / "notebooks/parameters").glob("*.yaml")), ids=lambda file: file.name)
 def test_parameter_files_name_declared_parameters(file):
     notebook = next(path for path in NOTEBOOKS if file.stem.startswith(path.stem))
     assert parameters.from_file(file, parameters.declared(notebook))
-
-
-def papermill(path, tmp_path, **values):
-    flags = [word for name, value in values.items() for word in ("-p", name, str(value))]
-    subprocess.run([sys.executable, "-m", "papermill", path, "out.ipynb", *flags], cwd=tmp_path, check=True)
-    return [output for cell in nbformat.read(tmp_path / "out.ipynb", 4).cells for output in cell.get("outputs", [])]
 
 
 @pytest.mark.slow
@@ -46,15 +78,15 @@ def test_it_runs_under_papermill(path, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_quickstart_on_wikitext_with_gpt2_and_minilm(tmp_path, shared, hub):
-    outputs = papermill(
-        ROOT / "notebooks/quickstart.ipynb",
-        tmp_path,
-        source=shared / "corpora/wikitext-2/valid.txt",
-        tokenizer=hub("openai-community/gpt2"),
-        embedder=hub("sentence-transformers/all-MiniLM-L6-v2"),
-        out=2024,
-        overwrite="false",
-    )
+    values = {
+        "source": shared / "corpora/wikitext-2/valid.txt",
+        "tokenizer": hub("openai-community/gpt2"),
+        "embedder": hub("sentence-transformers/all-MiniLM-L6-v2"),
+        "out": 2024,
+        "overwrite": "false",
+    }
+    flags = (word for pair in values.items() for word in ("-p", *pair))
+    outputs = papermill(ROOT / "notebooks/quickstart.ipynb", tmp_path, *flags)
     assert "documents=60" in outputs[0].get("text", "") + "".join(output.get("text", "") for output in outputs)
     assert any("application/vnd.jupyter.widget-view+json" in output.get("data", {}) for output in outputs)
     retro = wb.RetroInspector(tmp_path / "2024" / "retro")

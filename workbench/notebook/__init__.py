@@ -1,7 +1,18 @@
-"""What the shipped notebooks share: where results go, and the two sources of text that need no download."""
+"""What the shipped notebooks share: their parameters, where results go, text that needs no download, and sweeps."""
 
 from workbench.notebook.examples import gravest_finding, print_neighbors, telling_chunk
-from workbench.notebook.inputs import corpus, folder, retro
+from workbench.notebook.inputs import corpus, folder, retro, setup, tokenizer_of
 from workbench.notebook.sweeps import plot_sweep, sweep
 
-__all__ = ["corpus", "folder", "gravest_finding", "plot_sweep", "print_neighbors", "retro", "sweep", "telling_chunk"]
+__all__ = [
+    "corpus",
+    "folder",
+    "gravest_finding",
+    "plot_sweep",
+    "print_neighbors",
+    "retro",
+    "setup",
+    "sweep",
+    "telling_chunk",
+    "tokenizer_of",
+]

@@ -8,8 +8,20 @@ from typing import Any
 
 from workbench import store
 from workbench.corpus import Corpus
-from workbench.errors import InvalidValue
+from workbench.notebook.parameters import from_papermill
 from workbench.retro import RetroInspector, build_retro
+
+
+def setup(namespace: dict[str, Any]) -> None:
+    """Call it with ``globals()`` right after the ``parameters`` cell.
+
+    Under papermill it types each value like its default, and refuses a parameter that the notebook does not declare.
+    It also tells pandas that dollar signs in tables are text, which Jupyter would otherwise typeset as mathematics.
+    """
+    import pandas as pd
+
+    namespace.update(from_papermill(namespace))
+    pd.set_option("display.html.use_mathjax", False)
 
 
 def _data_home() -> Path:
@@ -27,23 +39,24 @@ def _identity(setting: object) -> object:
     return str(setting)
 
 
-def folder(out: store.StrPath | int | None, name: str, *settings: object) -> Path:
+def folder(out: store.StrPath | None, name: str, *settings: object) -> Path:
     """``out`` as a path; for ``None``, a folder under ``data/`` (or ``$WORKBENCH_DATA``) of these settings' own."""
     if out is None:
         return _data_home() / f"{name}-{store.fingerprint(*map(_identity, settings))[:8]}"
-    return store.as_path("out", _restore(out))
+    return store.as_path("out", out)
 
 
-def _restore(path: Any) -> Any:
-    """papermill turns ``-p out 2024`` into a number, and ``007`` or ``1e3`` into one that is spelled otherwise."""
-    if isinstance(path, float):
-        raise InvalidValue(f"The path arrived as the number {path!r}; start it with ./, or use `workbench run`.")
-    return str(path) if type(path) is int else path
+def tokenizer_of(model: Any) -> Path | None:
+    """The folder in which a checkpoint or hub model keeps its tokenizer; None if it has none, or for no model."""
+    if not model:
+        return None
+    from workbench.checkpoints import open_checkpoint
+
+    return open_checkpoint(model).tokenizer
 
 
 def corpus(source: Any, out: store.StrPath, tokenizer: Any = None, **options: Any) -> Corpus:
     """``Corpus.build``, where ``source`` may also be ``"sample"``, ``"docstrings"``, or a corpus that exists."""
-    source = _restore(source)
     if isinstance(source, str) and source == "sample":
         from workbench.notebook.sample import sample_documents
 
@@ -62,9 +75,9 @@ def corpus(source: Any, out: store.StrPath, tokenizer: Any = None, **options: An
 
 
 def retro(
-    retro_dir: store.StrPath | int | None,
+    retro_dir: store.StrPath | None,
     source: Any,
-    out: store.StrPath | int | None,
+    out: store.StrPath | None,
     *,
     index: str = "auto",
     **options: Any,
@@ -73,4 +86,4 @@ def retro(
     if retro_dir is None:
         home = folder(out, "neighbors", source)
         retro_dir = build_retro(corpus(source, home / "corpus"), home / f"retro-{index}", index=index).path
-    return RetroInspector(_restore(retro_dir), **options)
+    return RetroInspector(retro_dir, **options)

@@ -1,10 +1,11 @@
-"""A notebook's declared parameters, and values for them from the command line and from YAML."""
+"""A notebook's declared parameters, and values for them from the command line, from YAML and from papermill."""
 
 from __future__ import annotations
 
 import ast
 import difflib
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,12 @@ from workbench.corpus.reading import read_text
 from workbench.errors import InvalidValue, check_bool
 
 _NUMBER = re.compile(r"[-+]?(0|[1-9][\d_]*)(\.\d*)?([eE][-+]?\d+)?|[-+]?\.\d+")
-# Parameters that default to None and take a path or a name, however much it looks like a number.
+# Parameters that default to None and take a path, a name or text, however much it looks like a number.
 _TEXT_NAMES = re.compile(
-    r"out|source|query|embedder|valid|resume|tokenizer|model|.*_(dir|file|path|field|prefix|pattern|addr)"
+    r"out|source|valid|evidence|tokenizer|model|base|baseline|embedder|encoder|ict|query|prompt|template|encoding"
+    r"|resume.*|.*_(dir|file|path|source|field|prefix|pattern|addr)"
 )
+_INJECTED = "# Parameters\n"  # How papermill starts the cell that it adds.
 
 
 def declared(notebook: Path) -> dict[str, Any]:
@@ -29,13 +32,16 @@ def declared(notebook: Path) -> dict[str, Any]:
     cells = [cell for cell in record["cells"] if "parameters" in cell.get("metadata", {}).get("tags", [])]
     if len(cells) > 1:
         raise InvalidValue(f"{notebook} has {len(cells)} cells tagged 'parameters'; keep one.")
-    code = re.sub(r"(?m)^[%!].*", "", "".join(cells[0]["source"])) if cells else ""
     try:
-        statements = ast.parse(code).body
+        return _assigned("".join(cells[0]["source"])) if cells else {}
     except SyntaxError as error:
         raise InvalidValue(f"{notebook}: line {error.lineno} of its parameters is not Python; correct it.") from None
+
+
+def _assigned(code: str) -> dict[str, Any]:
+    """The names that a cell assigns, with their values where those are literals."""
     defaults: dict[str, Any] = {}
-    for statement in statements:
+    for statement in ast.parse(re.sub(r"(?m)^[%!].*", "", code)).body:
         if isinstance(statement, ast.Assign | ast.AnnAssign):
             try:
                 value = ast.literal_eval(statement.value or "None")
@@ -81,7 +87,7 @@ def from_text(name: str, text: str, defaults: dict[str, Any]) -> Any:
         return int(value) if isinstance(default, int) and float(value).is_integer() else value
     if text.startswith(("[", "{")):
         return _value(_compose(text, name))
-    return [value] if isinstance(default, list) else value
+    return [_scalar(part.strip()) for part in text.split(",")] if isinstance(default, list) else value
 
 
 def _compose(text: str, where: str) -> Any:
@@ -121,3 +127,25 @@ def from_yaml(text: str, defaults: dict[str, Any], where: str) -> dict[str, Any]
 
 def from_file(path: Path, defaults: dict[str, Any]) -> dict[str, Any]:
     return from_yaml(read_text(path), defaults, str(path))
+
+
+def from_papermill(namespace: dict[str, Any]) -> dict[str, Any]:
+    """The values that papermill put into a kernel's namespace, typed like their defaults. Without papermill, none.
+
+    The defaults have been overwritten by then, so they are read from the kernel's history of cells.
+    """
+    cells: list[str] = namespace.get("In", [])
+    defaults: dict[str, Any] = {}
+    injected = max((number for number, cell in enumerate(cells) if cell.startswith(_INJECTED)), default=0)
+    for cell in cells[:injected]:
+        with suppress(SyntaxError):
+            defaults |= _assigned(cell)
+    names = [name for name in _assigned(cells[injected]) if not name.startswith("PAPERMILL_")] if defaults else []
+    return {name: _delivered(name, namespace[name], defaults) for name in names}
+
+
+def _delivered(name: str, value: Any, defaults: dict[str, Any]) -> Any:
+    check_name(name, defaults)
+    if isinstance(value, float) and re.fullmatch(r"out|source|.*_(dir|file|path)", name):  # 1e3 has become 1000.0.
+        raise InvalidValue(f"{name} arrived as the number {value!r}; start the path with ./, or use `workbench run`.")
+    return from_text(name, str(value), defaults) if type(value) in (str, int, float) else value

@@ -5,13 +5,17 @@ from __future__ import annotations
 import logging
 import re
 import sys
-from contextlib import suppress
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from workbench import store
 from workbench.errors import InvalidValue, NotFound, WorkbenchError
 from workbench.notebook.parameters import check_name, declared
+
+_LONGEST_SOCKET_FOLDER = 90  # Bytes. A socket's whole path has room for about 100.
 
 
 def shipped_notebooks() -> Path:
@@ -47,16 +51,18 @@ def run_notebook(notebook: Path, output: Path, parameters: dict[str, Any], *, ec
     logging.getLogger("papermill").setLevel(logging.ERROR)
     logging.getLogger("papermill.translators").setLevel(logging.ERROR)
     try:
-        papermill.execute_notebook(
-            _literal(notebook),
-            _literal(output),
-            parameters,
-            progress_bar=sys.stderr.isatty() and not echo,
-            log_output=echo,
-            stdout_file=sys.stdout if echo else None,
-            stderr_file=sys.stderr if echo else None,
-            extra_arguments=["--IPKernelApp.log_level=ERROR"],
-        )
+        with _kernel_config() as config:
+            papermill.execute_notebook(
+                _literal(notebook),
+                _literal(output),
+                parameters,
+                progress_bar=sys.stderr.isatty() and not echo,
+                log_output=echo,
+                stdout_file=sys.stdout if echo else None,
+                stderr_file=sys.stderr if echo else None,
+                config=config,
+                extra_arguments=["--IPKernelApp.log_level=ERROR"],
+            )
     except papermill.PapermillExecutionError as error:
         message = re.sub(r"\x1b\[[0-9;]*m", "", error.evalue)
         raise WorkbenchError(f"{error.ename} in cell {error.exec_count} of {output}: {message}") from None
@@ -65,6 +71,16 @@ def run_notebook(notebook: Path, output: Path, parameters: dict[str, Any], *, ec
     # JupyterLab shows styles and widgets only in notebooks that it knows were run by this user.
     with suppress(Exception):
         NotebookNotary().sign(nbformat.read(output, as_version=4))
+
+
+@contextmanager
+def _kernel_config() -> Iterator[Any]:
+    """Unix sockets. Jupyter chooses TCP ports before the kernel binds them, so runs that start together can collide."""
+    from traitlets.config import Config
+
+    with tempfile.TemporaryDirectory(prefix="workbench-") as folder:
+        fits = len(folder.encode()) <= _LONGEST_SOCKET_FOLDER
+        yield Config({"KernelManager": {"transport": "ipc", "ip": f"{folder}/k"} if fits else {}})
 
 
 def _literal(path: Path) -> str:

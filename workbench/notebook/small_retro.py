@@ -5,7 +5,6 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from workbench.checkpoints import open_checkpoint
 from workbench.errors import InvalidValue, check_int
 from workbench.launch import Nodes
 from workbench.models import ModelConfig
@@ -17,9 +16,8 @@ _PASSES, _MOST_STEPS = 2, 500
 
 
 def _tokenizer_of(model: Any) -> Any:
-    """Where a model keeps its tokenizer; None for no model."""
     try:
-        return model and open_checkpoint(model).tokenizer
+        return inputs.tokenizer_of(model)
     except InvalidValue:  # An architecture that only transformers runs.
         return model
 

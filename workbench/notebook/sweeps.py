@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from workbench import launch, store
 from workbench.errors import InvalidValue, WorkbenchError, check_bool
+from workbench.notebook.parameters import check_name, declared
+from workbench.notebook.running import find_notebook, run_notebook
 from workbench.views.axes import add_legend, label_axes, new_axes
 
 if TYPE_CHECKING:
@@ -43,8 +45,6 @@ def _points(grid: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
 
 def _run_point(original: Any, plan: store.Plan, folder: Path, overwrite: bool) -> dict[str, Any]:
     import nbformat
-
-    from workbench.notebook.running import run_notebook
 
     if overwrite:
         store.remove(folder)
@@ -82,9 +82,6 @@ def sweep(
     """
     import nbformat
     import pandas as pd
-
-    from workbench.notebook.parameters import check_name, declared
-    from workbench.notebook.running import find_notebook
 
     path, root = find_notebook(notebook), store.as_path("out", out)
     shared, defaults = {name: _plain(name, value) for name, value in (parameters or {}).items()}, declared(path)

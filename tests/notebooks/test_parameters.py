@@ -1,0 +1,112 @@
+"""Parameters under plain papermill, which types them by their spelling and not by their defaults."""
+
+import ast
+
+import nbformat
+import pytest
+from papermill.cli import _resolve_type
+from papermill.iorw import NoDatesSafeLoader
+from papermill.translators import PythonTranslator
+from yaml import load
+
+import workbench as wb
+from tests.conftest import ROOT
+from tests.notebooks.support import papermill
+from workbench.notebook import parameters
+
+# What defaults to None and takes a number. Every other such parameter takes text, or like `relocate` a mapping.
+COUNTS = {"workers", "seq_length", "micro_batch_size", "train_steps", "num_neighbors", "max_positions", "tp", "pp"}
+COUNTS |= {"true_vocab_size", "node_count", "node_rank", "master_port"}
+
+
+def spellings(name, default):
+    """Pairs of what a user writes and what the notebook should get."""
+    if isinstance(default, bool):
+        return [("false", False), ("True", True), ("no", False)]
+    if isinstance(default, float):
+        return [("1e-4", 1e-4)]
+    if isinstance(default, int):
+        return [("1e3", 1000), ("None", None)]
+    if isinstance(default, list):
+        return [("[1, 2]", [1, 2]), ("1,2", [1, 2]), ("3", [3]), ("None", None)]
+    if name == "relocate":
+        return [("{/old: /new}", {"/old": "/new"}), ("None", None)]
+    if name == "dtype" and default is None:
+        return [("float16", "float16"), ("None", None)]
+    return [("2024", 2024 if name in COUNTS else "2024"), ("None", None)]
+
+
+def delivered(cell, values):
+    namespace = {"In": ["", cell, PythonTranslator.codify(values)]}
+    exec("\n".join(namespace["In"]), namespace)
+    return parameters.from_papermill(namespace)
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
+def test_every_parameter_arrives_in_its_type_by_every_route(path):
+    cell, defaults = nbformat.read(path, 4).cells[1].source, parameters.declared(path)
+    for name, default in defaults.items():
+        for text, expected in spellings(name, default):
+            routes = {
+                "papermill -p": delivered(cell, {name: _resolve_type(text)}),
+                "papermill -f": delivered(cell, load(f"{name}: {text}", NoDatesSafeLoader)),
+                "workbench run -p": delivered(cell, {name: parameters.from_text(name, text, defaults)}),
+                "workbench run -f": delivered(cell, parameters.from_yaml(f"{name}: {text}", defaults, "")),
+            }
+            for route, values in routes.items():
+                assert repr(values) == repr({name: expected}), (route, text)
+
+
+def test_text_that_looks_like_a_mapping_stays_text():
+    assert delivered("template = None", {"template": "{neighbor}"}) == {"template": "{neighbor}"}
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [({"sed": 1}, "Did you mean 'seed'"), ({"seed": "x"}, "give a number"), ({"out": 1e3}, r"start the path with \./")],
+)
+def test_what_cannot_be_meant_is_refused(values, message):
+    with pytest.raises(wb.WorkbenchError, match=message):
+        delivered("seed = 0\nout = None", values)
+
+
+def test_without_papermill_nothing_changes():
+    assert parameters.from_papermill({"In": ["", "# Parameters\nseed = '1'"], "seed": "1"}) == {}
+    assert parameters.from_papermill({"seed": "1"}) == {}
+
+
+def test_an_override_reaches_everything_that_derives_from_it(tmp_path):
+    (tmp_path / "values.yaml").write_text("tokenizer: None\nvalid_fraction: 2e-1\nstages: chunk, embed, index, query\n")
+    flags = [
+        "-f",
+        tmp_path / "values.yaml",
+        "-p",
+        "out",
+        "2024",
+        "-p",
+        "chunk_length",
+        "16",
+        "-p",
+        "overwrite",
+        "false",
+    ]
+    flags += ["-p", "seq_length", "1.28e2", "-p", "num_neighbors", "3", "-p", "index", "bm25"]
+    papermill(ROOT / "notebooks/build_retro.ipynb", tmp_path, *flags)
+    retro = wb.RetroInspector(tmp_path / "2024/retro")
+    assert retro.get_pt_sample("train", 0)["neighbor_tokens"].shape == (8, 3, 32)
+    assert retro.summary().value["index"] == "bm25"
+    held_out = {int(document) for sample in retro.get_pt_dataset("valid") for document in sample["doc_ids"]}
+    assert held_out == set(wb.Corpus.open(tmp_path / "2024/corpus").split(0.2)[1].ids)
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
+def test_parameters_are_literals_and_each_is_read_by_a_later_cell(path):
+    """papermill's values come after the cell, so one that was derived inside it would keep its default."""
+    tagged, *later = (ast.parse(cell.source) for cell in nbformat.read(path, 4).cells if cell.cell_type == "code")
+    assert not [node.id for statement in tagged.body for node in names(statement.value)]
+    read = {node.id for cell in later for node in names(cell) if isinstance(node.ctx, ast.Load)}
+    assert set(parameters.declared(path)) <= read
+
+
+def names(tree):
+    return (node for node in ast.walk(tree) if isinstance(node, ast.Name))
