@@ -1,6 +1,7 @@
 """Helpers that several test packages share."""
 
 import json
+import time
 import zlib
 
 import numpy as np
@@ -48,3 +49,11 @@ def snapshot(folder):
     files = (file for file in sorted(folder.rglob("*")) if file.is_file())
     named = {file.relative_to(folder): file for file in files}
     return {str(name): file.read_bytes() for name, file in named.items() if not any(p[0] == "." for p in name.parts)}
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)
+    return value

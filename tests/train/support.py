@@ -4,7 +4,6 @@ import gc
 import importlib
 import random
 import threading
-import time
 
 import numpy as np
 import pandas as pd
@@ -12,6 +11,7 @@ import psutil
 import torch
 
 import workbench as wb
+from tests.support import wait_for
 from workbench import launch, store
 from workbench.launch.worker import is_alive
 from workbench.train.loop import _Loop
@@ -92,14 +92,6 @@ def assert_same_curves(run, expected, tolerance=1e-4, columns=("step", "lr", "lo
         np.testing.assert_allclose(
             run.metrics[column], expected.metrics[column], rtol=0, atol=tolerance, err_msg=column
         )
-
-
-def wait_for(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.05)
-    return value
 
 
 def descendants(pid=None):

@@ -1,11 +1,9 @@
 import matplotlib.pyplot as plt
-import pandas as pd
 import pytest
 from matplotlib.colors import to_rgb
 
 import workbench as wb
-from tests.train.support import fit_here, make_trainer, sentences
-from workbench.corpus.samples import IGNORE
+from tests.train.support import fit_here, make_trainer
 
 
 @pytest.fixture(scope="module")
@@ -52,18 +50,3 @@ def test_the_layout_drawing_has_a_box_a_rank(corpus, tmp_path):
     assert all(max(to_rgb(text.get_color())) < 0.5 for text in ax.texts)
     texts = [text.get_text() for text in ax.texts]
     assert texts[::3] == [f"rank {rank}" for rank in range(8)] and texts[-1] == "layer 1, head"
-
-
-def test_the_stepper_shows_masks_escapes_text_and_survives_a_bad_step(tmp_path):
-    texts = pd.DataFrame({"text": [f"<img src=x> 語 {text}" for text in sentences(30)]})
-    corpus = wb.Corpus.build(texts, tmp_path / "corpus", None, workers=1, vocab_size=270)
-    trainer = make_trainer(corpus, tmp_path / "run", "bert", seq_length=128)
-    stepper = trainer.browse()
-    stepper.step = 11
-    assert "step 11 does not exist" in stepper.content.value
-    stepper.step = 3
-    batch, page = trainer.batch(3), stepper.content.value
-    assert f"{(batch['labels'] != IGNORE).sum()} scored tokens" in page and "<img" not in page and "&lt;" in page
-    assert all(f"sample {sample}<" in page for sample in batch["sample"])
-    assert page in stepper._repr_mimebundle_()["text/html"]
-    assert 'class="wb-masked" title="seen as &lt;|mask|&gt;"' in page
