@@ -23,7 +23,7 @@ from workbench.errors import Conflict, InvalidValue, WorkbenchError, check_bool
 from workbench.store.files import StrPath, as_path, link_or_copy, read_json, write_json
 from workbench.store.lock import has_writer, writer_lock
 from workbench.store.manifest import MANIFEST, STAGING, Folder, Plan, refuse_changed
-from workbench.store.publishing import PLAN, publish
+from workbench.store.publishing import PLAN, publish, tidy
 from workbench.store.steps import STEPS, Build, stored_result
 
 _REFUSED = ".refused"
@@ -106,6 +106,7 @@ def build(out: StrPath, plan: Plan, *, overwrite: bool = False, assist: bool = F
         return
     # Finished work is found without the lock, so that it can lie on a read-only disk.
     if not (root / STAGING / MANIFEST).exists() and _is_current(root, plan, overwrite):
+        tidy(root)
         yield Build(root, plan, needed=False)
         return
     with writer_lock(root):

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
-
-from workbench.errors import Damaged, InvalidValue, NotFound, WorkbenchError
+from workbench.errors import Damaged, InvalidValue, NotFound
 from workbench.store.files import StrPath, as_path
-from workbench.store.lock import has_writer, writer_lock
+from workbench.store.lock import writer_lock
 from workbench.store.manifest import MANIFEST, STAGING, Folder, read_manifest
-from workbench.store.publishing import is_swapping, publish
+from workbench.store.publishing import publish, tidy
 
 
 def open_folder(path: StrPath, kind: str | None = None, version: int | None = None) -> Folder:
@@ -25,9 +23,7 @@ def open_folder(path: StrPath, kind: str | None = None, version: int | None = No
             raise NotFound(f"{root} has no {MANIFEST}, so it holds no {what}; check the path, or build it first.")
         else:
             raise NotFound(f"{root} does not exist; check the path, or build the {what} first.")
-    elif is_swapping(root) and not has_writer(root):  # A killed writer has left shards, as large as the result.
-        with suppress(WorkbenchError, OSError), writer_lock(root):
-            publish(root)
+    tidy(root)
     folder = read_manifest(root / MANIFEST, version, kind)
     if kind is not None and folder.kind != kind:
         raise InvalidValue(f"{root} holds a result of kind {folder.kind!r}, not {kind!r}; check the path.")

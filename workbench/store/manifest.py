@@ -113,6 +113,6 @@ def read_manifest(file: Path, newest: int | None = None, kind: str | None = None
         raise Damaged(f"{file} was changed after it was written; restore it, or build again with overwrite=True.")
     for name, entry in fields["files"].items():
         inside = not name.startswith("/") and ".." not in PurePosixPath(name).parts
-        if not inside or not isinstance(entry, dict) or not isinstance(entry.get("bytes"), int):
+        if not (inside and isinstance(entry, dict) and isinstance(entry.get("bytes"), int) and "checksum" in entry):
             raise Damaged(f"{file} has a bad entry for {name!r}; restore it, or build again with overwrite=True.")
     return Folder(file.parent, **fields)
