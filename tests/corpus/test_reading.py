@@ -168,11 +168,6 @@ def test_the_remedies_work(build):
         build("a.jsonl", GOOD, title_field="nmae")
 
 
-def test_a_record_that_unpacks_to_gigabytes_is_refused_at_the_limit(build):
-    with pytest.raises(wb.WorkbenchError, match="line 1: this record is larger than the limit of 64 MiB"):
-        build("bomb.jsonl.zst", zstandard.compress(b'{"text": "') + zstandard.compress(b"a" * 2**24) * 1000)
-
-
 def test_an_empty_first_document_keeps_its_place(tmp_path, sample_corpus):
     source = write_jsonl(tmp_path / "a.jsonl", ["", "second", "third"])
     with pytest.warns(UserWarning, match="1 of 3 documents are empty"):

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from workbench.corpus.reading.records import MAX_RECORD_BYTES, Options, Piece, Records, as_text, match_columns
 from workbench.errors import InvalidValue, WorkbenchError
 
-_BATCH_ROWS = 1024
+_BATCH_ROWS, _BATCH_BYTES = 1024, 32 << 20
 _MOST_PIECES_PER_GROUP = 16  # Each piece of a row group decodes the rows before it.
 
 
@@ -49,6 +49,17 @@ class ParquetReader:
             found += [Piece(row, min(rows, end - row), row + 1) for row in range(start, end, rows)]
         return found
 
+    def _batch_rows(self, group: Any, start: int, names: list[str]) -> int:
+        """Fewer where rows are long. A row that is far too long shows in the footer, before anything is unpacked."""
+        columns = map(group.column, range(group.num_columns))
+        largest = max((c.total_uncompressed_size for c in columns if c.path_in_schema in names), default=0)
+        if largest > group.num_rows * (MAX_RECORD_BYTES + 1024) + _BATCH_BYTES:
+            raise InvalidValue(
+                f"{self.name}, rows {start + 1} to {start + group.num_rows}: one is over the limit of "
+                f"{MAX_RECORD_BYTES >> 20} MiB; split it."
+            )
+        return int(max(1, min(_BATCH_ROWS, _BATCH_BYTES * group.num_rows // max(1, largest))))
+
     def read(self, piece: Piece | None = None) -> Iterator[Records]:
         first, end = (piece.start, piece.start + piece.size) if piece else (0, self._file.metadata.num_rows)
         names = list({name for name in self._columns.values() if name is not None})
@@ -56,7 +67,9 @@ class ParquetReader:
             if row >= end or row + group.num_rows <= first:
                 continue
             with self._errors():
-                for whole in self._file.iter_batches(_BATCH_ROWS, [index], names, use_threads=False):
+                for whole in self._file.iter_batches(
+                    self._batch_rows(group, row, names), [index], names, use_threads=False
+                ):
                     start, stop = max(row, first), min(row + len(whole), end)
                     if start < stop:
                         batch = whole.slice(start - row, stop - start)
