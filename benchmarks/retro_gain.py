@@ -4,9 +4,9 @@
 
 trained    runs the train_retro notebook, and compares its Retro with its separately trained baseline
 context    shows distilgpt2 the neighbours in its context
-retrofit   retrofits distilgpt2, trains the cross-attention's output, and compares true neighbours with random ones
+retrofit   retrofits distilgpt2, trains the cross-attention, and compares true neighbours with random ones
 
-Each takes some minutes on a CPU. With --out, finished work is kept for the next call.
+Each takes up to a quarter of an hour on a CPU. With --out, finished work is kept for the next call.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from workbench.notebook.running import run_notebook
 from workbench.train import RetroLM
 
 NOTEBOOK = Path(__file__).parents[1] / "notebooks" / "train_retro.ipynb"
-MODEL = "distilbert/distilgpt2"
+MODEL, CHUNKS = "distilbert/distilgpt2", 900
 
 
 def trained(out):
@@ -28,31 +28,31 @@ def trained(out):
     return retro.evaluate(out / "trained" / "retro", baseline=out / "trained" / "gpt"), "baseline"
 
 
-def neighbors(out, seq_length):
+def neighbors(out):
     corpus = notebook.corpus("docstrings", out / "corpus", MODEL)
-    return wb.build_retro(corpus, out / "neighbors", 64, seq_length, num_neighbors=4)
+    return wb.build_retro(corpus, out / "neighbors", 64, 256, index="bm25", num_neighbors=4)
 
 
 def context(out):
-    return neighbors(out, 256).evaluate(MODEL, limit=240), "off"
+    return neighbors(out).evaluate(MODEL, limit=CHUNKS, num_neighbors=3), "off"
 
 
-class OutputOnly(RetroLM):
-    """With all the new weights trained, so short a run ends with a model that scores all neighbours alike."""
+class FrozenEncoder(RetroLM):
+    """In so short a run, the encoder's updates would drown the base's small word embeddings."""
 
     def is_frozen(self, name):
-        return ".encoder." in name or ".cross_attention.out." not in name
+        return ".encoder.layers." in name or super().is_frozen(name)
 
 
 def retrofit(out):
-    retro = neighbors(out, 128)
+    retro = neighbors(out)
     model = wb.retrofit(MODEL, retro_layers=(6,), encoder_layers=1, num_neighbors=1, cross_attention="copy_ready")
     config = wb.TrainConfig(
-        train_steps=30, global_batch_size=4, lr=5e-3, warmup_steps=4, freeze_base=True, val_every=0, save_every=0
+        train_steps=150, global_batch_size=4, lr=1.5e-3, warmup_steps=10, freeze_base=True, val_every=0, save_every=0
     )
     settings = {"dropout": 0, "attention_dropout": 0}
-    run = wb.Trainer(model, retro, out / "retrofit", config, model_settings=settings, objective=OutputOnly).fit()
-    return retro.evaluate(run, limit=100), "random"
+    run = wb.Trainer(model, retro, out / "retrofit", config, model_settings=settings, objective=FrozenEncoder).fit()
+    return retro.evaluate(run, limit=CHUNKS), "random"
 
 
 CASES = {"trained": trained, "context": context, "retrofit": retrofit}
@@ -69,5 +69,5 @@ if __name__ == "__main__":
             splits = evaluation.summary, evaluation.by_next_overlap, evaluation.by_same_document
             tables = [split(against=against) for split in splits]
             print(
-                f"\n{case}: gain over {against!r}", *(table[columns].round(2) for table in tables), sep="\n", flush=True
+                f"\n{case}: gain over {against!r}", *(table[columns].round(3) for table in tables), sep="\n", flush=True
             )

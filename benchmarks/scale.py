@@ -14,6 +14,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,7 @@ from _measure import peak_memory, recall_at_10, seconds
 import workbench as wb
 
 TOKENIZER, EMBEDDER, CHUNK = "openai-community/gpt2", "tfidf-64", 64
+RECALL = 0.93  # The default above a million chunks. The small size is held to the same.
 TOPICS, TOPIC_WORDS, CHUNKS_A_DOCUMENT, DOCUMENTS_A_FILE = 2000, 200, 10, 10_000
 
 
@@ -55,9 +57,8 @@ def build(text: Path, out: Path) -> None:
     times = {"tokenize": seconds(lambda: wb.Corpus.build(text, out / "corpus", TOKENIZER))}
     corpus = wb.Corpus.open(out / "corpus")
     for stage in ("chunk", "embed", "index", "query"):
-        times[stage] = seconds(
-            lambda stage=stage: wb.build_retro(corpus, out / "retro", CHUNK, embedder=EMBEDDER, stages=stage)
-        )
+        options = {"embedder": EMBEDDER, "recall": RECALL, "stages": stage}
+        times[stage] = seconds(partial(wb.build_retro, corpus, out / "retro", CHUNK, **options))
     print(json.dumps(times))
 
 

@@ -69,6 +69,22 @@ def test_tuning_reaches_its_recall_among_near_copies_without_reading_every_list(
     assert vectors[index.search(indexes.Queries(queries), 300)[1]].any(-1).all()
 
 
+@pytest.mark.parametrize("index", ["IVF64,Flat", "lsh"])
+def test_the_recall_target_is_a_setting_of_the_index(tmp_path, index):
+    corpus = corpus_of_ids(tmp_path / "corpus", np.random.default_rng(0).integers(1, 300, (300, 63)))
+
+    def reached(recall, **options):
+        retro = wb.build_retro(corpus, tmp_path / "retro", index=index, recall=recall, **SMALL, **options)
+        return retro.summary().value["recall@10"]
+
+    assert 0.3 <= reached(0.3) < 0.9
+    with pytest.raises(wb.WorkbenchError, match=r"recall.*0\.3"):
+        reached(0.99)
+    assert reached(0.99, overwrite=True) >= 0.99
+    with pytest.raises(wb.WorkbenchError, match="recall=95"):
+        reached(95)
+
+
 def test_the_automatic_choice_follows_size_and_memory():
     assert approximate.choose_factory(5_000_000, 64, 24e9) == "IVF4096,SQ8"
     assert approximate.choose_factory(5_000_000, 1024, 8e9) == "OPQ64_256,IVF4096_HNSW32,PQ64"

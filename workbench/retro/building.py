@@ -37,6 +37,7 @@ def build_retro(
     seed: int = 0,
     *,
     valid: Corpus | Blend | None = None,
+    recall: float | None = None,
     drop_leaks: bool = False,
     stages: str | Sequence[str] | None = None,
     workers: int | None = None,
@@ -56,6 +57,8 @@ def build_retro(
         index: ``"auto"``, ``"exact"``, ``"bm25"``, ``"lsh"``, ``"hybrid"``, a faiss factory string, or an object with
             ``build(vectors)`` and ``search(queries, k)``.
         valid: Validation text, instead of a split of ``corpus``.
+        recall: The recall@10 that a faiss or LSH index tunes itself to. By default 0.96, or 0.93 above a million
+            chunks, and 0.95 for LSH.
         drop_leaks: Leave out the training documents that nearly copy a validation document.
         stages: Run only these of ``"chunk"``, ``"embed"``, ``"index"`` and ``"query"``.
         nodes: Share the work with other machines that make the same call on a shared folder.
@@ -77,6 +80,7 @@ def build_retro(
             )
     searcher = as_index(index, rows["train"])
     searcher.check(rows["train"])
+    searcher.recall = None if recall is None else check_float("recall", recall, 0.1, 1)
     first = parts["train"][0]
     probes = [first.corpus.text(int(i))[:500] for i in first.documents[sample_rows(len(first.documents), 4, 0)]]
     pipeline = _Pipeline(
@@ -157,7 +161,7 @@ class _Pipeline:
         if self.embedder is not None:
             name = Path(self.embedder.name).name
             decided_by["embed"] = ({"embedder": name}, {"the embedder": self.embedder.fingerprint})
-        decided_by["index"] = ({"index": self.index.name}, {})
+        decided_by["index"] = ({"index": self.index.name, "recall": self.index.recall}, {})
         decided_by["query"] = ({"num_neighbors": self.num_neighbors}, {})
         # A change to the user's own code may not show in any fingerprint, so overwrite always runs it again.
         own = self.embedder is not None and self.embedder.type == "own"

@@ -210,5 +210,11 @@ class ChunkTable:
         """Without the end token. A row that holds only that has no text, and takes no part in retrieval."""
         return self.lengths[rows] - (self.documents["end"][self.owners[rows]] == rows + 1)
 
+    def has_text(self, rows: np.ndarray) -> np.ndarray:
+        """``text_lengths(rows) > 0``, with a third of its scattered reads."""
+        found = self.lengths[rows] > 1
+        found[~found] = self.text_lengths(rows[~found]) > 0
+        return found
+
     def texts(self, rows: np.ndarray) -> list[str]:
         return self.tokenizer._decode_rows(self.tokens[rows], self.text_lengths(rows))

@@ -257,7 +257,7 @@ class FolderBackend(Backend):
         if stages["chunk"]["parameters"]["drop_leaks"]:
             facts["leaking documents dropped"] = self._database.dropped
         for stage in list(stages)[1:]:
-            facts |= stages[stage]["parameters"]
+            facts |= {name: value for name, value in stages[stage]["parameters"].items() if name != "recall"}
         if "index" in stages and "recall" in (index := store.open_folder(self.project.folder("index")).summary):
             facts["index"] = index.get("factory", facts["index"])
             facts["recall@10"] = round(index["recall"], 3)

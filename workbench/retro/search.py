@@ -32,7 +32,8 @@ class Side:
 def build_index(
     index: Index, train: Side, out: Path, seed: int, *, workers: int | None, overwrite: bool, assist: bool
 ) -> None:
-    plan = store.Plan(INDEX, VERSION, {"index": index.name, "seed": seed}, {"the chunks": train.chunks.fingerprint})
+    parameters = {"index": index.name, "recall": index.recall, "seed": seed}
+    plan = store.Plan(INDEX, VERSION, parameters, {"the chunks": train.chunks.fingerprint})
     with store.build(out, plan, overwrite=overwrite, assist=assist) as job:
         if job.needed:
             index.build(job, train.database, seed, workers)
@@ -49,7 +50,7 @@ class Searcher:
         self, queries: Queries, k: int, groups: np.ndarray | None = None, own_rows: np.ndarray | None = None
     ) -> Found:
         def allowed(numbers: np.ndarray, rows: np.ndarray) -> np.ndarray:
-            has_text = self._chunks.text_lengths(rows) > 0
+            has_text = self._chunks.has_text(rows)
             return has_text if groups is None else has_text & (self._chunks.groups(rows) != groups[numbers, None])
 
         return search_allowed(self.index, len(self._chunks), queries, k, allowed, own_rows)
@@ -105,7 +106,7 @@ class _ShardWriter:
 
     def __call__(self, shard: int, folder: Path) -> list[int]:
         rows = np.arange(shard * self._step, min((shard + 1) * self._step, len(self._chunks)))
-        has_text = self._chunks.text_lengths(rows) > 0
+        has_text = self._chunks.has_text(rows)
         asked, index = rows[has_text], self._search.index
         queries = Queries(
             np.asarray(self._vectors[asked], np.float32) if index.uses_vectors else None,

@@ -20,7 +20,7 @@ from workbench.retrieval.indexes.exact import RecallTest
 
 _FILE, _LISTS = "index.faiss", "index.lists"
 AUTOMATIC = "approximate"  # Stands for a factory that is chosen once the vectors' dimension is known.
-_TARGET_RECALL = 0.96
+_RECALL, _LARGE_RECALL, _LARGE_ROWS = 0.96, 0.93, 1_000_000  # The last points cost most, the more rows there are.
 _MOST_DEPTH = 32
 _ROWS_AT_ONCE = 1 << 16
 SHARD_ROWS = 1 << 19
@@ -68,7 +68,7 @@ class FaissIndex(RescoredIndex):
 
     def queries_at_once(self, rows: int) -> int:
         """Enough for many to probe each list."""
-        return int(np.clip(2 ** round(math.log2(32 * math.sqrt(rows))), super().queries_at_once(rows), 1 << 18))
+        return int(np.clip(2 ** round(math.log2(48 * math.sqrt(rows))), super().queries_at_once(rows), 1 << 17))
 
     def _create(self, dim: int, by_distance: bool = False) -> Any:
         import faiss
@@ -151,6 +151,7 @@ class FaissIndex(RescoredIndex):
             merge_ondisk(index := _read(trained), shards, str(job.path / _LISTS))
             if index.ntotal != sum(job.result(launch.shard_name(shard)) for shard in range(count)):
                 raise Damaged(f"The index shards in {job.path} hold {index.ntotal:,} rows; delete it, and run again.")
+            _lists_of(index).filename = _LISTS
             _write(index, job.path / _FILE)
             self._index = _read(job.path / _FILE)
             return self._tune(database(), seed)
@@ -166,9 +167,10 @@ class FaissIndex(RescoredIndex):
             self._effort, self._depth = setting
             return test(self)
 
+        target = self.recall or (_RECALL if len(database.vectors) <= _LARGE_ROWS else _LARGE_RECALL)
         effort = depth = 1
-        while recall((effort, depth)) < _TARGET_RECALL:
-            wider = [(math.ceil(1.25 * effort), depth)] if effort < max(self._lists, 64) else []
+        while recall((effort, depth)) < target:
+            wider = [(math.ceil(1.2 * effort), depth)] if effort < max(self._lists, 64) else []
             deeper = [(effort, 2 * depth)] if depth < _MOST_DEPTH else []
             if not wider + deeper:
                 break
@@ -217,17 +219,25 @@ def _write(index: Any, path: Path) -> None:
         faiss.write_index(index, faiss.PyCallbackIOWriter(file.write))
 
 
+def _lists_of(index: Any) -> Any:
+    import faiss
+
+    return faiss.downcast_InvertedLists(faiss.extract_index_ivf(index).invlists)
+
+
 def _read(path: Path, *, mapped: bool = False) -> Any:
     import faiss
 
     on_disk = path.with_name(_LISTS).exists()
-    flags = faiss.IO_FLAG_ONDISK_SAME_DIR if on_disk else faiss.IO_FLAG_MMAP_IFC if mapped else 0
+    flags = faiss.IO_FLAG_SKIP_IVF_DATA if on_disk else faiss.IO_FLAG_MMAP_IFC if mapped else 0
     try:
         index = faiss.read_index(str(path), flags and flags | faiss.IO_FLAG_READ_ONLY)
+        if on_disk:  # faiss can look beside the index itself, but then says so on standard output.
+            lists = _lists_of(index)
+            lists.filename, lists.read_only, lists.prefetch_nthread = str(path.with_name(_LISTS)), True, 0
+            lists.do_mmap()
     except RuntimeError as error:
         raise Damaged(f"{path} cannot be read ({error}); build again with overwrite=True.") from None
-    if on_disk:
-        faiss.downcast_InvertedLists(faiss.extract_index_ivf(index).invlists).prefetch_nthread = 0
     return index
 
 

@@ -13,7 +13,7 @@ from workbench import store
 from workbench.retrieval.blocks import Blocks
 
 Found = tuple[np.ndarray, np.ndarray]  # Scores and rows, (query, k), best first. A missing row is -1.
-_MOST_CANDIDATES = 1 << 22
+_MOST_CANDIDATES = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,7 @@ class Index:
     uses_vectors = True
     uses_texts = False
     device = "cpu"
+    recall: float | None = None  # What an index that tunes itself aims at; None for its own default.
     opaque = False  # Whether it can change without its name changing.
 
     def check(self, rows: int) -> None:

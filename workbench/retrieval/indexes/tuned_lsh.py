@@ -39,7 +39,7 @@ class TunedLsh(Index):
         write_tables(folder, hasher, len(vectors), lambda table: hashes[table])
         self.load(database, folder, {"settings": {"probes": 1}})
         test = RecallTest(database, seed)
-        while (recall := test(self)) < _TARGET_RECALL and self._probes < buckets:
+        while (recall := test(self)) < (self.recall or _TARGET_RECALL) and self._probes < buckets:
             self._probes = min(buckets, math.ceil(1.4 * self._probes))
         return {"recall": recall, "settings": {"probes": self._probes}}
 
