@@ -14,7 +14,7 @@ from tests.conftest import ROOT
 from tests.notebooks.support import papermill
 from workbench.notebook import parameters
 
-# What defaults to None and takes a number. Every other such parameter takes text, or like `relocate` a mapping.
+# What defaults to None and takes a whole number. But for `recall` and `relocate`, the others take text.
 COUNTS = {"workers", "seq_length", "micro_batch_size", "train_steps", "num_neighbors", "max_positions", "tp", "pp"}
 COUNTS |= {"true_vocab_size", "node_count", "node_rank", "master_port"}
 
@@ -23,7 +23,7 @@ def spellings(name, default):
     """Pairs of what a user writes and what the notebook should get."""
     if isinstance(default, bool):
         return [("false", False), ("True", True), ("no", False)]
-    if isinstance(default, float):
+    if isinstance(default, float) or name == "recall":
         return [("1e-4", 1e-4)]
     if isinstance(default, int):
         return [("1e3", 1000), ("None", None)]
