@@ -55,7 +55,7 @@ def main(folder: Path) -> None:
     recall = (ours.search(rest, 10)[0] >= exact_search(vectors, rest, 10)[0][:, -1:]).mean()
     print(f"tune(0.9) chose {setting}; on other queries: recall@10 {recall:.3f}, scanning {ours.scanned(rest):.2%}")
 
-    result = wb.compare_indexes(indexes | faiss_baselines(len(vectors)), vectors, queries, most=0.06)
+    result = wb.compare_indexes(indexes | faiss_baselines(len(vectors)), vectors, queries, max_scanned=0.06)
     print(result.recall_at(0.01, 0.02, 0.05).round(3))
     print(
         "The first setting to reach 0.9:", result.table[result.table.recall >= 0.9].groupby("index").first(), sep="\n"

@@ -102,9 +102,15 @@ def _sweep_faiss(factory: str, vectors: np.ndarray, queries: np.ndarray, k: int,
 
 
 def compare_indexes(
-    indexes: Mapping[str, LSHIndex | str], vectors: Any, queries: Any, k: int = 10, *, most: float = 0.3, seed: int = 0
+    indexes: Mapping[str, LSHIndex | str],
+    vectors: Any,
+    queries: Any,
+    k: int = 10,
+    *,
+    max_scanned: float = 0.3,
+    seed: int = 0,
 ) -> IndexComparison:
-    """Recall@k against exact search, as each index searches more widely, until it scans the share ``most``.
+    """Recall@k against exact search, as each index searches more widely, until it scans the share ``max_scanned``.
 
     An index is an ``LSHIndex`` of ``vectors``, or a faiss factory string such as ``"IVF256,Flat"`` or ``"LSHrt"``. A
     row that scores as well as the k-th true neighbour is a hit. Use queries that are not among the vectors.
@@ -122,7 +128,7 @@ def compare_indexes(
             index._check_source(vectors)
             if len(index) != len(array):
                 raise InvalidValue(f"{index.path} has grown to {len(index):,} rows; compare on index.vectors.")
-    k, most = min(check_int("k", k), len(array)), check_float("most", most, 0, 1)
+    k, max_scanned = min(check_int("k", k), len(array)), check_float("max_scanned", max_scanned, 0, 1)
     exact = partial(exact_search, array, asked, k)
     needed, rows = exact()[0][:, -1:], []
     sweeps: dict[str, _Sweep] = {
@@ -137,6 +143,6 @@ def compare_indexes(
             began = time.perf_counter()
             recall = float((search()[0] >= needed).mean())
             rows.append((label, setting, recall, scanned, 1000 * (time.perf_counter() - began) / len(asked)))
-            if recall >= _ENOUGH_RECALL or scanned >= most:
+            if recall >= _ENOUGH_RECALL or scanned >= max_scanned:
                 break
     return IndexComparison(pd.DataFrame(rows, columns=["index", "setting", "recall", "scanned", "ms"]), k)
