@@ -1,0 +1,94 @@
+"""Write a folder of every stored kind, and record what this release reads from each.
+
+python -m tests.formats.make tests/formats/v2
+
+Run it when a format's version goes up. The folders of earlier versions are never made again.
+"""
+
+import json
+import shutil
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import nbformat
+import numpy as np
+
+import workbench as wb
+from tests.formats import uses
+from tests.support import write_jsonl
+from tests.train.support import fit_here
+from workbench import store
+
+PLACES = ("Orl", "Vesna", "Tamber", "Quill", "Mörk", "Ash")
+TRADES = ("salt", "wool", "glass", "rope")
+
+
+def write_inputs(folder):
+    records = [
+        {
+            "title": f"{place} {trade}",
+            "text": f"{place} is a town of {17 * number + 40} roofs. Its {trade} goes by barge to "
+            f"{PLACES[number * 5 % 6]}. The {trade} fair lasts {number + 2} days.",
+        }
+        for number, (place, trade) in enumerate(zip(PLACES * 2, TRADES * 3, strict=True))
+    ]
+    write_jsonl(folder / "texts.jsonl", records)
+    cells = [nbformat.v4.new_code_cell(code) for code in ("n = 1", "square = n * n")]
+    cells[0].metadata.tags = ["parameters"]
+    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
+    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), folder / "square.ipynb")
+
+
+def write_results(folder):
+    corpus = uses.build_corpus(folder)
+    for name, index in {"exact": "exact", "faiss": "IVF2,Flat", "bm25": "bm25", "lsh": "lsh"}.items():
+        wb.build_retro(corpus, folder / f"retro-{name}", 32, 64, 0.2, "tfidf-4", index, num_neighbors=2)
+
+    blocks = wb.ICTBlocks(corpus, seq_length=96)
+    embeddings = wb.IndexBuilder("tfidf-4", blocks, folder / "embeddings").build_and_save_index()
+    model = wb.ModelConfig(kind="biencoder", tower="bag", shared_towers=True, hidden=4, projection=4)
+    config = wb.TrainConfig(train_steps=1, global_batch_size=4, warmup_steps=0)
+    run = fit_here(wb.Trainer(model, blocks, folder.parent / "ict", config, valid_fraction=0, device="cpu"))
+    wb.IndexBuilder(run, blocks, folder / "embeddings-biencoder", dump=True, device="cpu").build_and_save_index()
+
+    index = wb.LSHIndex.build(embeddings, folder / "lsh", buckets=4, tables=2)
+    index.add(np.random.default_rng(0).normal(size=(5, 4)).astype(np.float32))
+    index.tune(k=2)
+    index.export(folder / "lsh-buckets")
+
+    run = fit_here(uses.trainer(folder), until=2)
+    wb.convert(run, folder / "checkpoint", "workbench", tp=2, pp=2, optimizer=False)
+    wb.convert(run, folder / "megatron", "megatron", tp=2)
+    wb.convert(run, folder / "huggingface", "huggingface")
+
+    uses.sweep(folder)
+
+
+def forget_paths(folder, scratch):
+    """A saved notebook says where it ran, and embeddings where their model lay."""
+    for file in folder.rglob("notebook.ipynb"):
+        file.write_text(file.read_text().replace(scratch, "."))
+    for path in (*(folder / "sweep").iterdir(), folder / "embeddings-biencoder"):
+        stored = store.read_manifest(path / store.MANIFEST)
+        files = {
+            name: {"bytes": (path / name).stat().st_size, "checksum": store.fingerprint_file(path / name)}
+            for name in stored.files
+        }
+        replace(stored, files=files, summary=json.loads(json.dumps(stored.summary).replace(scratch, "."))).write()
+
+
+def main(out):
+    with tempfile.TemporaryDirectory() as scratch:
+        (folder := Path(scratch, "made")).mkdir()
+        write_inputs(folder)
+        write_results(folder)
+        forget_paths(folder, scratch)
+        shutil.copytree(folder, out, ignore=shutil.ignore_patterns(".lock"))
+        expected = {name: use(folder) for name, use in uses.USES.items()}
+    (out / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
