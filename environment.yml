@@ -26,6 +26,7 @@ dependencies:
   - safetensors>=0.5
   - scikit-learn>=1.5
   - scipy>=1.13
+  - threadpoolctl>=3.1
   - tqdm>=4.66
   - transformers>=5.0
   - zstandard>=0.23

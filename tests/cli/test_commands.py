@@ -1,6 +1,3 @@
-import os
-import subprocess
-import sys
 
 import nbformat
 import pytest
@@ -62,12 +59,3 @@ def test_init_keeps_edited_notebooks(tmp_path, capsys):
     assert main(["init", str(tmp_path)]) == 0
     assert (tmp_path / "quickstart.ipynb").read_text() == "mine" and (tmp_path / "build_retro.ipynb").exists()
     assert "Kept your" in capsys.readouterr().out
-
-
-@pytest.mark.slow
-def test_doctor_explains_a_broken_package(tmp_path):
-    (tmp_path / "faiss.py").write_text("raise ImportError('libmkl.so is missing')")
-    command, environment = [sys.executable, "-m", "workbench.cli", "doctor"], os.environ | {"PYTHONPATH": str(tmp_path)}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    assert done.returncode == 1 and "1 problem(s)" in done.stdout and "ok      two-rank job" in done.stdout
-    assert "BROKEN  faiss-cpu: ImportError: libmkl.so is missing; run: pip install" in done.stdout

@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import argparse
-import importlib
 import importlib.metadata
 import platform
+import shlex
 import shutil
+import signal
 import subprocess
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import workbench
 
-_PACKAGES = {
-    **{name: name for name in ("numpy", "pandas", "pyarrow", "torch", "tokenizers", "transformers", "gigatoken")},
-    **{"faiss": "faiss-cpu", "sklearn": "scikit-learn"},
-    **{name: name for name in ("bm25s", "h5py", "matplotlib", "jupyterlab", "papermill", "ipywidgets", "anywidget")},
-}
+# Each comes after those that it imports, so the first one that is broken is the one to mend.
+_PACKAGES = (
+    *("numpy", "xxhash", "filelock", "psutil", "cloudpickle", "zstandard", "pyyaml", "scipy", "pyarrow", "pandas"),
+    *("torch", "safetensors", "tokenizers", "huggingface-hub", "transformers", "gigatoken", "tensorboard"),
+    *("threadpoolctl", "faiss-cpu", "scikit-learn", "bm25s", "h5py", "matplotlib"),
+    *("ipykernel", "jupyterlab", "papermill", "ipywidgets", "anywidget"),
+)
+_MODULES = {"pyyaml": "yaml", "huggingface-hub": "huggingface_hub", "faiss-cpu": "faiss", "scikit-learn": "sklearn"}
+_EXTENSIONS = {"jupyterlab-widgets": "@jupyter-widgets/jupyterlab-manager", "anywidget": "anywidget"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,16 +36,46 @@ def _python(code: str) -> str:
     """In a process of its own, because a broken native library can crash the one that loads it."""
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=300, check=False)
     if done.returncode:
-        raise RuntimeError((done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1])
+        crash = f"it crashes Python ({signal.strsignal(-done.returncode)})" if done.returncode < 0 else ""
+        raise RuntimeError(crash or done.stderr.strip() or f"exit status {done.returncode}")
     return done.stdout.strip()
 
 
-def _package(module: str, distribution: str) -> str:
-    _python(f"import {module}")
+def _version(package: str) -> str | None:
     try:
-        return importlib.metadata.version(distribution)
+        return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
-        return "installed"
+        return None
+
+
+@cache
+def _import_error(*packages: str) -> Exception | None:
+    try:
+        _python(f"import {', '.join(_MODULES.get(package, package) for package in packages)}")
+    except (RuntimeError, subprocess.TimeoutExpired) as error:
+        return error
+    return None
+
+
+def _package(package: str) -> str:
+    if _import_error(*_PACKAGES) and (error := _import_error(package)):  # All at once is quicker, and usually works.
+        raise error
+    return _version(package) or "installed"
+
+
+def _reinstall(package: str) -> str:
+    """The same version, and nothing else: left free, pip would replace NumPy and torch as well."""
+    version = _version(package)
+    arguments = f"--force-reinstall --no-deps {package}=={version}" if version else package
+    return f"run: {shlex.quote(sys.executable)} -m pip install {arguments}"
+
+
+def _extension(name: str) -> str:
+    from jupyter_core.paths import jupyter_path
+
+    if not any(Path(folder, name, "package.json").is_file() for folder in jupyter_path("labextensions")):
+        raise RuntimeError(f"JupyterLab lacks the extension {name}, so widgets cannot be drawn")
+    return "installed"
 
 
 def _devices() -> str:
@@ -83,10 +118,13 @@ def _kernel() -> str:
 def main(args: argparse.Namespace) -> int:
     print(f"retro-workbench {workbench.__version__}, Python {platform.python_version()}, {platform.platform()}")
     checks: list[tuple[str, Callable[[], str], str]] = [
-        (name, partial(_package, module, name), f"run: pip install --force-reinstall {name}")
-        for module, name in _PACKAGES.items()
+        (name, partial(_package, name), _reinstall(name)) for name in _PACKAGES
     ]
     checks += [
+        *(
+            (f"{name} in JupyterLab", partial(_extension, folder), _reinstall(name))
+            for name, folder in _EXTENSIONS.items()
+        ),
         ("devices", _devices, "mend torch first"),
         ("two-rank job", _two_ranks, "it needs torch.distributed, a loopback interface and a writable TMPDIR"),
         ("notebook kernel", _kernel, "run: python -m ipykernel install --sys-prefix"),
@@ -97,6 +135,6 @@ def main(args: argparse.Namespace) -> int:
             print(f"ok      {name}: {check()}", flush=True)
         except Exception as error:
             failures += 1
-            print(f"BROKEN  {name}: {str(error).strip().splitlines()[-1]}; {remedy}", flush=True)
-    print(f"{failures} problem(s) found." if failures else "No problem found.")
+            print(f"BROKEN  {name}: {(str(error).strip() or repr(error)).splitlines()[-1]}; {remedy}", flush=True)
+    print(f"{failures} problem(s) found. The first may cause the others." if failures else "No problem found.")
     return int(failures > 0)
