@@ -1,11 +1,17 @@
 """Helpers that several test packages share."""
 
 import json
+import os
+import shutil
+import tempfile
 import time
 import zlib
+from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import psutil
 
 import workbench as wb
 
@@ -57,3 +63,13 @@ def wait_for(condition, seconds=120):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.05)
     return value
+
+
+@contextmanager
+def scratch_folder(gigabytes):
+    """A folder that is deleted afterwards. It lies in memory if twice that much is free, which can save minutes."""
+    memory = Path("/dev/shm")
+    usable = memory.is_dir() and not os.statvfs(memory).f_flag & os.ST_NOEXEC
+    roomy = usable and min(shutil.disk_usage(memory).free, psutil.virtual_memory().available) > 2e9 * gigabytes
+    with tempfile.TemporaryDirectory(prefix="workbench-test-", dir=memory if roomy else None) as folder:
+        yield Path(folder)

@@ -8,6 +8,7 @@ from tests.conftest import unavailable
 from tests.faults import faults
 from tests.faults.forks import Forks
 from tests.faults.jobs import JOBS, content, make_inputs
+from tests.support import scratch_folder
 
 
 @dataclass
@@ -18,7 +19,6 @@ class Undisturbed:
     before: dict | None
     after: dict
     changes: int
-    out: Path
 
 
 @pytest.fixture(scope="module")
@@ -47,9 +47,15 @@ def undisturbed(forks, inputs, tmp_path_factory):
         changes = forks.call(faults.attempt, name, inputs, out)
         after = forks.call(content, out)
         assert before != after
-        return Undisturbed(start, before, after, changes, out)
+        return Undisturbed(start, before, after, changes)
 
     return course
+
+
+@pytest.fixture
+def disk():
+    with scratch_folder(0.1) as folder:
+        yield folder
 
 
 @pytest.fixture

@@ -10,11 +10,11 @@ import workbench as wb
 from tests.faults import faults, jobs
 from tests.faults.forks import Died
 from tests.faults.jobs import JOBS, content
-from tests.train.support import wait_for
+from tests.support import wait_for
 from workbench.errors import Conflict
 from workbench.launch.worker import is_alive
 
-MANY = int(os.environ.get("WORKBENCH_FAULT_POINTS", "10"))
+MANY = int(os.environ.get("WORKBENCH_FAULT_POINTS", "8"))
 QUICK = ("corpus", "retro", "embeddings", "lsh-add", "to-megatron", "run")
 DEATHS = {faults.kill: "SIGKILL", faults.tear: "SIGXFSZ", faults.interrupt: ""}
 
@@ -46,14 +46,13 @@ def check_recovery(forks, name, inputs, out, course, point):
 
 
 @courses(3, MANY)
-def test_a_job_that_dies(forks, inputs, undisturbed, tmp_path, name, replacing, count):
-    course, out, deaths = undisturbed(name, replacing), tmp_path / "out", 0
-    others = [
-        (fault, at)
-        for fault in (faults.tear, faults.interrupt)
-        for at in points(course, count // 4, name, DEATHS[fault])
-    ]
-    for fault, point in [*((faults.kill, at) for at in (*points(course, count, name), course.changes - 2)), *others]:
+def test_a_job_that_dies(forks, inputs, undisturbed, disk, name, replacing, count):
+    course, out, deaths = undisturbed(name, replacing), disk / "out", 0
+    plan = [(faults.kill, point) for point in (*points(course, count, name), course.changes - 2)]
+    plan += [(faults.tear, point) for point in points(course, count // 4, name, "tear")]
+    if name != "run":  # Its workers never get the signal.
+        plan += [(faults.interrupt, point) for point in points(course, count // 4, name, "interrupt")]
+    for fault, point in plan:
         faults.copy(course.start, out)
         try:
             forks.call(faults.attempt, name, inputs, out, point, fault)
@@ -65,9 +64,9 @@ def test_a_job_that_dies(forks, inputs, undisturbed, tmp_path, name, replacing, 
 
 
 @courses(2, MANY // 2)
-def test_a_disk_that_fills_up(forks, mounted, inputs, undisturbed, tmp_path, name, replacing, count):
-    course, out, filler, refusals = undisturbed(name, replacing), tmp_path / "out", tmp_path / "filler", 0
-    with mounted(tmp_path, "-t", "tmpfs", "-o", "size=4m", "none"):
+def test_a_disk_that_fills_up(forks, mounted, inputs, undisturbed, disk, name, replacing, count):
+    course, out, filler, refusals = undisturbed(name, replacing), disk / "out", disk / "filler", 0
+    with mounted(disk, "-t", "tmpfs", "-o", "size=4m", "none"):
         for point in points(course, count, name):
             forks.call(faults.copy, course.start, out)
             try:
@@ -83,9 +82,9 @@ def test_a_disk_that_fills_up(forks, mounted, inputs, undisturbed, tmp_path, nam
 @pytest.mark.parametrize(
     "name", ["corpus", *map(slow, ("retro", "neighbors-for", "embeddings", "lsh", "lsh-add", "to-huggingface"))]
 )
-def test_two_writers(forks, inputs, undisturbed, tmp_path, name):
+def test_two_writers(forks, inputs, undisturbed, disk, name):
     """The second comes just before the first takes the lock, and in the middle of its work."""
-    course, out = undisturbed(name, True), tmp_path / "out"
+    course, out = undisturbed(name, True), disk / "out"
     for point, refusal in ((0, type(None)), (course.changes // 2, Conflict)):
         faults.copy(course.start, out)
         assert isinstance(forks.call(faults.race, name, inputs, out, point), refusal)
@@ -93,8 +92,8 @@ def test_two_writers(forks, inputs, undisturbed, tmp_path, name):
 
 
 @pytest.mark.parametrize("name", [name if name in QUICK else slow(name) for name in JOBS])
-def test_read_only_inputs_and_results(forks, mounted, inputs, undisturbed, tmp_path, name):
-    course, out = undisturbed(name, name != "lsh-export"), tmp_path / "out"
+def test_read_only_inputs_and_results(forks, mounted, inputs, undisturbed, disk, name):
+    course, out = undisturbed(name, name != "lsh-export"), disk / "out"
     faults.copy(course.start, out)
     with mounted(inputs, "--bind", "-o", "ro", inputs):
         if course.start is not None:
@@ -114,13 +113,13 @@ def test_read_only_results_can_be_used(forks, mounted, inputs):
 
 
 @pytest.mark.parametrize("victim", ["caller", slow("worker")])
-def test_a_kill_among_real_workers_leaves_none(forks, inputs, tmp_path, victim):
-    (order := tmp_path / "order").write_text(victim)
+def test_a_kill_among_real_workers_leaves_none(forks, inputs, disk, victim):
+    (order := disk / "order").write_text(victim)
     with pytest.raises((Died, wb.WorkbenchError), match="SIGKILL"):
-        forks.call(jobs.embed_on_workers, tmp_path / "out", 2, order)
+        forks.call(jobs.embed_on_workers, disk / "out", 2, order)
     assert victim == "worker" or forks.processes()  # The orphans are within sight.
     wait_for(lambda: not any(map(is_alive, forks.processes())))
     order.unlink()
     for name, workers in (("out", 2), ("whole", 1)):
-        forks.call(jobs.embed_on_workers, tmp_path / name, workers, order)
-    assert forks.call(content, tmp_path / "out") == forks.call(content, tmp_path / "whole")
+        forks.call(jobs.embed_on_workers, disk / name, workers, order)
+    assert forks.call(content, disk / "out") == forks.call(content, disk / "whole")

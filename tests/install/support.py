@@ -3,11 +3,6 @@
 import os
 import shutil
 import subprocess
-import tempfile
-from contextlib import contextmanager
-from pathlib import Path
-
-import psutil
 
 from tests.conftest import ROOT, unavailable
 
@@ -34,16 +29,6 @@ def offline():
     if subprocess.run("unshare -rn ip link set lo up", shell=True).returncode:
         unavailable("needs unshare, ip, and unprivileged network namespaces")
     return [shutil.which("unshare"), "-rn", "/bin/sh", "-c", f'{shutil.which("ip")} link set lo up && exec "$@"', "-"]
-
-
-@contextmanager
-def room_for_an_environment():
-    """A folder that is deleted afterwards. It lies in memory where that is plentiful, which saves minutes."""
-    memory, plenty = Path("/dev/shm"), 14 << 30
-    usable = memory.is_dir() and not os.statvfs(memory).f_flag & os.ST_NOEXEC
-    roomy = usable and min(shutil.disk_usage(memory).free, psutil.virtual_memory().available) > plenty
-    with tempfile.TemporaryDirectory(prefix="workbench-test-", dir=memory if roomy else None) as folder:
-        yield Path(folder)
 
 
 def make_repository(folder):

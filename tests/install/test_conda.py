@@ -3,7 +3,8 @@ import shutil
 import pytest
 
 from tests.conftest import unavailable
-from tests.install.support import check_quickstart, make_repository, room_for_an_environment, run
+from tests.install.support import check_quickstart, make_repository, run
+from tests.support import scratch_folder
 
 
 @pytest.mark.slow
@@ -11,7 +12,7 @@ def test_the_environment_file_runs_the_quickstart(tmp_path):
     if not (tool := shutil.which("micromamba") or shutil.which("conda")):
         unavailable("needs micromamba or conda on PATH")
     make_repository(clone := tmp_path / "clone")
-    with room_for_an_environment() as conda:
+    with scratch_folder(7) as conda:
         prefix = conda / "environment"
         variables = [f"CONDA_PKGS_DIRS={conda / 'pkgs'}", f"MAMBA_ROOT_PREFIX={conda}", "CONDA_OVERRIDE_CUDA="]
         variables += ["CONDA_REGISTER_ENVS=false", "MAMBA_REGISTER_ENVS=false", "MAMBA_COMPILE_PYC=false"]

@@ -10,7 +10,8 @@ import zipfile
 import pytest
 
 from tests.conftest import ROOT
-from tests.install.support import bare, check_quickstart, make_repository, offline, room_for_an_environment, run
+from tests.install.support import bare, check_quickstart, make_repository, offline, run
+from tests.support import scratch_folder
 
 pytestmark = pytest.mark.slow
 
@@ -45,7 +46,7 @@ def pip(prefix, *arguments):
 
 @pytest.fixture(scope="module")
 def prefix():
-    with room_for_an_environment() as folder:
+    with scratch_folder(4) as folder:
         run(sys.executable, "-m", "venv", folder, cwd=folder)
         pip(folder, "install", "--no-compile", re.search(r"(?<= )torch==\S+", (ROOT / "Makefile").read_text())[0])
         yield folder
