@@ -15,7 +15,7 @@ def test_the_environment_file_runs_the_quickstart(tmp_path):
     with scratch_folder(7) as conda:
         prefix = conda / "environment"
         variables = [f"CONDA_PKGS_DIRS={conda / 'pkgs'}", f"MAMBA_ROOT_PREFIX={conda}", "CONDA_OVERRIDE_CUDA="]
-        variables += ["CONDA_REGISTER_ENVS=false", "MAMBA_REGISTER_ENVS=false", "MAMBA_COMPILE_PYC=false"]
+        variables += ["CONDA_REGISTER_ENVS=false", "MAMBA_COMPILE_PYC=false"]
         run("env", *variables, tool, "env", "create", "--yes", "-p", prefix, "-f", "environment.yml", cwd=clone)
         # pip must be content with conda's torch: its own would bring gigabytes of CUDA.
         installers = {file.parent.name: file.read_text() for file in prefix.glob("lib/*/site-packages/*/INSTALLER")}
