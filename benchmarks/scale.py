@@ -59,15 +59,13 @@ def build(text: Path, out: Path) -> None:
     for stage in ("chunk", "embed", "index", "query"):
         options = {"embedder": EMBEDDER, "recall": RECALL, "stages": stage}
         times[stage] = seconds(partial(wb.build_retro, corpus, out / "retro", CHUNK, **options))
-    print(json.dumps(times))
+    (out / "seconds.json").write_text(json.dumps(times))
 
 
 def measure(text: Path, out: Path) -> float:
     with peak_memory() as peak:
-        child = subprocess.run(
-            [sys.executable, __file__, "--build", text, "--out", out], stdout=subprocess.PIPE, check=True
-        )
-    times, retro = json.loads(child.stdout), wb.RetroInspector(out / "retro")
+        subprocess.run([sys.executable, __file__, "--build", text, "--out", out], check=True)
+    times, retro = json.loads((out / "seconds.json").read_text()), wb.RetroInspector(out / "retro")
     disk = sum(file.stat().st_size for file in out.rglob("*") if file.is_file())
     stored = np.load(retro._backend.project.folder("query", "train") / "ids.npy", mmap_mode="r")
     rows = np.random.default_rng(1).choice(len(stored), 500, replace=False)  # Not those that tuned the index.

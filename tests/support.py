@@ -7,10 +7,12 @@ import tempfile
 import time
 import zlib
 from contextlib import contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pytest
 import psutil
 
 import workbench as wb
@@ -73,3 +75,13 @@ def scratch_folder(gigabytes):
     roomy = usable and min(shutil.disk_usage(memory).free, psutil.virtual_memory().available) > 2e9 * gigabytes
     with tempfile.TemporaryDirectory(prefix="workbench-test-", dir=memory if roomy else None) as folder:
         yield Path(folder)
+
+
+@contextmanager
+def index_shards_of(rows):
+    """Fill an IVF index by shards at any size."""
+    from workbench.retrieval.indexes import approximate
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(approximate, "SHARD_ROWS", rows)
+        yield

@@ -9,7 +9,7 @@ import numpy as np
 import safetensors.numpy
 
 import workbench as wb
-from tests.support import bag_of_words, snapshot, write_jsonl
+from tests.support import bag_of_words, index_shards_of, snapshot, write_jsonl
 from tests.train.support import fit_here, make_trainer, sentences, tiny
 from workbench import launch, store
 from workbench.train.loop import train
@@ -36,6 +36,12 @@ def corpus(inputs, out, seed):
 def retro(inputs, out, seed, **options):
     text = wb.Corpus.open(inputs / "corpus")
     wb.build_retro(text, out, 16, 32, 0.2, "tfidf-8", num_neighbors=2, seed=seed, overwrite=True, **options)
+
+
+def retro_by_shards(inputs, out, seed):
+    with index_shards_of(100):
+        retro(inputs, out, seed, index="IVF2,SQ8", workers=1)
+    assert list(out.glob("index-*/index.lists"))
 
 
 def neighbors_for(inputs, out, seed):
@@ -85,6 +91,7 @@ JOBS = {
     "retro": retro,
     **{f"retro-{index}": partial(retro, index=index) for index in ("bm25", "lsh", "hybrid")},
     "retro-faiss": partial(retro, index="IVF2,Flat"),
+    "retro-shards": retro_by_shards,
     "neighbors-for": neighbors_for,
     "embeddings": embeddings,
     "lsh": lsh,

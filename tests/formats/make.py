@@ -17,7 +17,7 @@ import numpy as np
 
 import workbench as wb
 from tests.formats import uses
-from tests.support import write_jsonl
+from tests.support import index_shards_of, write_jsonl
 from tests.train.support import fit_here
 from workbench import store
 
@@ -45,6 +45,8 @@ def write_results(folder):
     corpus = uses.build_corpus(folder)
     for name, index in {"exact": "exact", "faiss": "IVF2,Flat", "bm25": "bm25", "lsh": "lsh"}.items():
         wb.build_retro(corpus, folder / f"retro-{name}", 32, 64, 0.2, "tfidf-4", index, num_neighbors=2)
+    with index_shards_of(10):
+        wb.build_retro(corpus, folder / "retro-lists", 32, 64, 0.2, "tfidf-4", "IVF2,SQ8", num_neighbors=2, workers=1)
 
     blocks = wb.ICTBlocks(corpus, seq_length=96)
     embeddings = wb.IndexBuilder("tfidf-4", blocks, folder / "embeddings").build_and_save_index()

@@ -91,3 +91,9 @@ def test_verify_names_any_file_with_a_flipped_bit(folder, name):
                 wb.verify(folder / name)
         file.write_bytes(original)
     wb.verify(folder / name)
+
+
+def test_verify_misses_no_stage_of_a_retro_folder(folder):
+    shutil.rmtree(stage := next(folder.glob("retro-exact/embed-*/valid")))
+    with pytest.raises(Damaged, match=re.escape(f"{stage} is missing")):
+        wb.verify(folder / "retro-exact")

@@ -86,7 +86,7 @@ def sweep(folder):
 
 USES = {
     "corpus": corpus,
-    **{f"retro-{index}": partial(retro, f"retro-{index}") for index in ("exact", "faiss", "bm25", "lsh")},
+    **{f"retro-{index}": partial(retro, f"retro-{index}") for index in ("exact", "faiss", "lists", "bm25", "lsh")},
     **{name: partial(embeddings, name) for name in ("embeddings", "embeddings-biencoder")},
     "lsh": lsh,
     "lsh-buckets": buckets,

@@ -63,7 +63,9 @@ class Project:
         return [self.folder(stage, split) for split in (("",) if stage == "index" else SPLITS)]
 
     def write(self) -> None:
-        store.Folder(self.path, KIND, VERSION, {}, {}, {"stages": self.stages, "defaults": self.defaults}, {}).write()
+        parts = [folder.relative_to(self.path).as_posix() for stage in self.stages for folder in self.results(stage)]
+        summary = {"stages": self.stages, "defaults": self.defaults, "parts": parts}
+        store.Folder(self.path, KIND, VERSION, {}, {}, summary, {}).write()
 
     def remove_unused(self, keep: set[str]) -> None:
         keep = keep | {stage["folder"] for stage in self.stages.values()}

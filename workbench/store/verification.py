@@ -53,6 +53,8 @@ def verify(path: StrPath) -> int:
         try:
             folder = read_manifest(place / MANIFEST) if place in folders else open_folder(place)
             problems += folder.problems(content=True)
+            parts = [place / name for name in folder.summary.get("parts", ())]  # Results that this one consists of.
+            problems += [f"{part} is missing" for part in parts if part not in folders | swapping]
             sealed = _sealed(place)
             problems += [f"{file} differs from what was written" for file in sealed if checksum(file) != sealed[file]]
             count += len(folder.files) + len(sealed)
