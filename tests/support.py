@@ -7,13 +7,12 @@ import tempfile
 import time
 import zlib
 from contextlib import contextmanager
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pytest
 import psutil
+import pytest
 
 import workbench as wb
 
