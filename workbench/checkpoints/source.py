@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -117,7 +118,8 @@ class Source:
     def fingerprint(self) -> str:
         """Identifies the content. It reads every file of weights."""
         described = {**vars(self.info), "config": self.config.to_dict()}
-        return store.fingerprint(described, [store.fingerprint_file(file) for file in self.files])
+        with ThreadPoolExecutor(4) as threads:
+            return store.fingerprint(described, list(threads.map(store.fingerprint_file, self.files)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.path,)  # A worker opens the files again.

@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,15 +29,34 @@ from workbench.models import ModelConfig
 _ALIGNMENT = 64
 
 
-@contextmanager
-def _true_write_error() -> Iterator[None]:
-    """After a failed write, as on a full disk, torch raises a second error while it closes the archive."""
-    try:
-        yield
-    except RuntimeError as error:
-        if isinstance(error.__context__, OSError):
-            raise error.__context__ from None
-        raise
+class _WriteBehind:
+    """A stream that writes in a thread, while torch.save sums the next tensor's CRC, which takes as long.
+
+    What lies in ``lasting`` must stay as it is until the block ends. Anything else is copied.
+    """
+
+    def __init__(self, file: Path, lasting: np.ndarray) -> None:
+        self._file, self._lasting = WeightsFile(file), lasting
+        self._thread = ThreadPoolExecutor(1)
+        self._writes: list[Future[int]] = []
+
+    def write(self, data: Any) -> int:
+        view = np.frombuffer(data, np.uint8)
+        kept = view if np.may_share_memory(view, self._lasting) else view.copy()
+        self._writes.append(self._thread.submit(self._file.write, kept))
+        return len(view)
+
+    def flush(self) -> None:
+        pass
+
+    def __enter__(self) -> Any:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._file:
+            self._thread.shutdown()
+        for write in self._writes:
+            write.result()
 
 
 class MegatronWriter(Writer):
@@ -98,7 +117,7 @@ class MegatronWriter(Writer):
         if self.target.core and pp == 1:  # A tied output layer has no weight, but still this entry.
             model["output_layer._extra_state"] = None
         args = argparse.Namespace(**{**self._args, "rank": stage * tp + rank})
-        with WeightsFile(file) as stream, _true_write_error():  # With a path, torch would hide why a write failed.
+        with _WriteBehind(file, self._buffer) as stream:
             torch.save(
                 {"args": args, "checkpoint_version": 3.0, "iteration": self.source.info.step, "model": model}, stream
             )
