@@ -33,7 +33,7 @@ ROBERTA, GPT2 = "FacebookAI/roberta-base", "openai-community/gpt2"
 # Hub model, the width of a fresh 4-layer model in its place, and (batch, length, timed steps) on a CPU and on a GPU.
 CASES = {
     "roberta-base": (ROBERTA, None, (4, 128, 4), (32, 512, 30)),
-    "4-layer-128": (ROBERTA, 128, (4, 128, 5), (32, 512, 30)),
+    "4-layer-128": (ROBERTA, 128, (4, 128, 60), (32, 512, 30)),
     "4-layer-256": (ROBERTA, 256, (4, 128, 5), (32, 512, 30)),
     "gpt2": (GPT2, None, (2, 128, 4), (16, 1024, 30)),
 }
