@@ -111,7 +111,7 @@ class Backend(ABC):
 
     @abstractmethod
     def sampling(self, split: str) -> list[tuple[float, range]]:
-        """The ranges of sample ids from which training draws, each with its weight."""
+        """The ranges of sample ids from which training draws, each with its weight. They run on from 0, with no gap."""
 
     @abstractmethod
     def sample(self, split: str, index: int) -> Sample: ...

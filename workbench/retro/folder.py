@@ -190,7 +190,7 @@ class FolderBackend(Backend):
             (index, chunk, rows[chunk])
             for index in samples
             for _, rows, real in [self._rows(split, index)]
-            for chunk in np.flatnonzero(real[:-1] & (table.text_lengths(rows[:-1]) > 0)).tolist()
+            for chunk in np.flatnonzero(real[:-1] & table.has_text(rows[:-1])).tolist()
         ]
         if not places:
             return

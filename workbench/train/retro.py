@@ -30,15 +30,14 @@ class RetroSamples(Mixture):
         parts: list[Any] = [(ids, weight) for weight, ids in retro._backend.sampling(split)]
         super().__init__(parts)
         self._retro, self._split, self._num_neighbors = retro, split, num_neighbors
-        self._shifts = np.array([ids.start for ids, _ in parts]) - self._first[:-1]
 
     def sample(self, index: int, rng: np.random.Generator) -> Sample:
         return {name: array[0] for name, array in self.batch(np.array([index])).items()}
 
     def batch(self, indices: np.ndarray) -> Sample:
-        backend, ids = self._retro._backend, indices + self._shifts[self._first.searchsorted(indices, "right") - 1]
-        tokens, mask, neighbors = backend.batch(self._split, ids)
-        text, real = (array.reshape(len(ids), -1)[:, : backend.seq_length + 1] for array in (tokens, mask))
+        backend = self._retro._backend
+        tokens, mask, neighbors = backend.batch(self._split, indices)
+        text, real = (array.reshape(len(indices), -1)[:, : backend.seq_length + 1] for array in (tokens, mask))
         arrays = {"input_ids": text[:, :-1].copy(), "labels": np.where(real[:, 1:], text[:, 1:], IGNORE)}
         if self._num_neighbors:
             found = retrieve(backend, neighbors[..., : self._num_neighbors])
