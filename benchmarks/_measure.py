@@ -5,9 +5,12 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import numpy as np
 import psutil
+
+CORPORA = Path(__file__).parents[2] / "shared" / "data" / "corpora"
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
@@ -159,3 +159,30 @@ def near_copies(datasets: list[Documents], among: list[Documents]) -> list[np.nd
                         found[number].append(block.document[list(block.copies_in(kept))])
                     bar.update(len(ids))
     return [np.unique(np.concatenate(parts)) for parts in found]
+
+
+def _gram_blocks(documents: Documents) -> Iterator[np.ndarray]:
+    """The hashes of the documents' 13-grams, a bounded number at a time. A long document is cut with an overlap."""
+    starts, sizes = documents.text_spans()
+    pieces = np.where(sizes > 0, np.maximum(sizes - _GRAM, 0) // _TOKENS_AT_ONCE + 1, 0)
+    skipped = (np.arange(pieces.sum()) - np.repeat(np.cumsum(pieces) - pieces, pieces)) * _TOKENS_AT_ONCE
+    starts = np.repeat(starts, pieces) + skipped
+    sizes = np.minimum(np.repeat(sizes, pieces) - skipped, _TOKENS_AT_ONCE + _GRAM - 1)
+    cuts = np.flatnonzero(np.diff(np.cumsum(sizes) // _TOKENS_AT_ONCE, prepend=-1))
+    for part in zip(np.split(starts, cuts)[1:], np.split(sizes, cuts)[1:], strict=True):
+        yield _grams(documents.tokens, *part)[0]
+
+
+def quoted_tokens(asked: Documents, among: Iterable[Documents]) -> list[np.ndarray]:
+    """For each document, which of its tokens lie in a 13-gram that also occurs in ``among``, which is read once."""
+    grams, places = np.unique(np.concatenate([np.empty(0, np.uint64), *_gram_blocks(asked)]), return_inverse=True)
+    found, maybe = np.zeros(len(grams), bool), np.zeros(1 << 24, bool)
+    maybe[grams >> np.uint64(40)] = True  # A table of the first bits spares most of the binary searches.
+    for documents in among if len(grams) else ():
+        for block in _gram_blocks(documents):
+            block = block[maybe[block >> np.uint64(40)]]
+            nearest = np.searchsorted(grams, block).clip(max=len(grams) - 1)
+            found[nearest[grams[nearest] == block]] = True
+    sizes = asked.text_spans()[1]
+    hits = np.split(found[places], np.cumsum(np.where(sizes > 0, np.maximum(sizes - _GRAM, 0) + 1, 0))[:-1])
+    return [np.convolve(hit, np.ones(_GRAM))[:size] > 0 if size else hit for hit, size in zip(hits, sizes, strict=True)]

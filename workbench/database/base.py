@@ -212,6 +212,7 @@ class HasDatabase(HasBlocks):
     """A base class of ``RetroInspector``, by which the packages that may not import it can recognize one."""
 
     database: ChunkDatabase
+    searcher: Any  # A ``Search``.
 
 
 def database_of(name: str, value: object, example: str = "RetroInspector(path)") -> ChunkDatabase:

@@ -15,9 +15,10 @@ from workbench.database.project import Searcher
 from workbench.errors import InvalidValue
 from workbench.retrieval import Embeddings
 from workbench.retrieval.blocks import sample_rows
-from workbench.retrieval.embedders import Embedder
+from workbench.retrieval.embedders import Embedder, OwnEmbedder
 from workbench.retrieval.indexes import Found, Queries
 from workbench.retrieval.indexes.bm25 import Bm25
+from workbench.retrieval.own_state import state_of
 
 
 class Search(ABC):
@@ -42,6 +43,11 @@ class Search(ABC):
     @abstractmethod
     def tokenize(self, text: str) -> list[int]:
         """The token ids that the embedder reads."""
+
+    @property
+    def fingerprint(self) -> str | None:
+        """Identifies the embedder that the user gave, if any. The rest is part of the database."""
+        return self._given and (state_of(self._given.source) if isinstance(self._given, OwnEmbedder) else self._given.fingerprint)
 
     def _placed(self, embedder: Embedder) -> Embedder:
         return embedder.on(launch.resolve_device(self.device) if embedder.runs_model else "cpu")

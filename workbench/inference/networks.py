@@ -64,9 +64,10 @@ class Network(ABC):
             nonlocal read, cache
             if len(tokens) <= len(read) or tokens[: len(read)] != read:
                 read, cache = [], None
-            logits, cache = self.step(tokens[len(read) :], cache)
+            new = np.array(tokens[len(read) :])
+            logits, cache = self.run(new, np.array([len(new) - 1]), cache, keep=True)
             read = list(tokens)
-            return logits
+            return logits[0]
 
         return predict
 
@@ -75,8 +76,11 @@ class Network(ABC):
         """The last ``count`` logits of one row, and on request each layer's weights, (head, query, key)."""
 
     @abstractmethod
-    def step(self, tokens: list[int], cache: Any) -> tuple[Tensor, Any]:
-        """The logits after these new tokens, and the cache for the next call. The first call passes None."""
+    def run(self, tokens: np.ndarray, rows: np.ndarray, cache: Any, keep: bool, **inputs: Tensor) -> tuple[Tensor, Any]:
+        """The logits after these ascending ``rows`` of the new ``tokens``, and with ``keep`` the next call's KV cache.
+
+        The first call passes None as the cache.
+        """
 
 
 class OwnNetwork(Network):
@@ -86,10 +90,6 @@ class OwnNetwork(Network):
         self.is_retro, self.vocab_rows = config.kind == "retro", config.vocab_size or config.vocab_rows
         self.size = config.layers, config.hidden
         self.max_positions = config.max_positions if config.positions == "learned" else None
-
-    def _last(self, ids: Tensor, count: int, cache: Cache | None = None) -> Tensor:
-        select = self.tensor([np.arange(ids.shape[1]) >= ids.shape[1] - count])
-        return self.module(ids, select=select, cache=cache).logits
 
     def _run(self, ids: Tensor, count: int, attention: bool) -> tuple[Tensor, list[Tensor]]:
         layers = []
@@ -106,11 +106,11 @@ class OwnNetwork(Network):
             for layer in self.module.modules() if attention else ():
                 if isinstance(layer, SelfAttention):
                     hooks.enter_context(layer.register_forward_pre_hook(record))
-            return self._last(ids, count), layers
+            return self.module(ids, select=self.tensor([np.arange(-ids.shape[1], 0) >= -count])).logits, layers
 
-    def step(self, tokens: list[int], cache: Any) -> tuple[Tensor, Any]:
-        cache = cache or Cache()
-        return self._last(self.tensor([tokens]), 1, cache)[0], cache
+    def run(self, tokens: np.ndarray, rows: np.ndarray, cache: Any, keep: bool, **inputs: Tensor) -> tuple[Tensor, Any]:
+        cache, select = cache or (Cache() if keep else None), self.tensor([np.isin(np.arange(len(tokens)), rows)])
+        return self.module(self.tensor([tokens]), select=select, cache=cache, **inputs).logits, cache
 
 
 class TransformersNetwork(Network):
@@ -121,10 +121,10 @@ class TransformersNetwork(Network):
         self.size = config.num_hidden_layers, config.hidden_size
         keywords = inspect.signature(module.forward).parameters
         self._trims = "logits_to_keep" in keywords
-        self._cache = "cache" if "cache" in keywords else "past_key_values"  # Its name in older versions.
+        self._cache = next((name for name in ("cache", "cache_params") if name in keywords), "past_key_values")
 
-    def _call(self, ids: Tensor, count: int, **options: Any) -> Any:
-        return self.module(input_ids=ids, **options, **{"logits_to_keep": count} if self._trims else {})
+    def _call(self, ids: Tensor, kept: int | Tensor, **options: Any) -> Any:
+        return self.module(input_ids=ids, **options, **{"logits_to_keep": kept} if self._trims else {})
 
     def _run(self, ids: Tensor, count: int, attention: bool) -> tuple[Tensor, list[Tensor]]:
         with ExitStack() as restore:
@@ -136,9 +136,10 @@ class TransformersNetwork(Network):
         layers = getattr(output, "attentions", None) or ()
         return output.logits[0, -count:], [layer[0] for layer in layers if layer is not None]
 
-    def step(self, tokens: list[int], cache: Any) -> tuple[Tensor, Any]:
-        output = self._call(self.tensor([tokens]), 1, use_cache=True, **{self._cache: cache})
-        return output.logits[0, -1], output[self._cache]
+    def run(self, tokens: np.ndarray, rows: np.ndarray, cache: Any, keep: bool, **inputs: Tensor) -> tuple[Tensor, Any]:
+        kept, cached = self.tensor(rows), keep or cache is not None
+        output = self._call(self.tensor([tokens]), kept, use_cache=cached, **{self._cache: cache}, **inputs)
+        return output.logits[0] if self._trims else output.logits[0, kept], output[self._cache] if keep else None
 
 
 def load_network(opened: OpenedModel, tokenizer: Tokenizer, device: str) -> Network:

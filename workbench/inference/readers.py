@@ -54,6 +54,13 @@ Predictor = Callable[[np.ndarray, np.ndarray, Neighbors], Tensor]
 """The logits that follow a growing text, from its tokens, mask and whole chunks' neighbors. It keeps a KV cache."""
 
 
+def split_template(template: str) -> list[str]:
+    """The text before a neighbor, and the text after it."""
+    if not isinstance(template, str) or template.count("{neighbor}") != 1:
+        raise InvalidValue(f"template={template!r} is not valid; give a text that holds {{neighbor}} once.")
+    return template.split("{neighbor}")
+
+
 def rows_of_chunk(chunk: int, chunk_length: int) -> slice:
     return slice(max(chunk * chunk_length - 1, 0), (chunk + 1) * chunk_length - 1)
 
@@ -151,10 +158,8 @@ class ContextReader(Reader):
 
     def __init__(self, network: Network, database: ChunkDatabase, template: str) -> None:
         super().__init__(network, database)
-        if not isinstance(template, str) or template.count("{neighbor}") != 1:
-            raise InvalidValue(f"template={template!r} is not valid; give a text that holds {{neighbor}} once.")
         self.template = template
-        self._before, self._after = map(database.tokenizer.encode, template.split("{neighbor}"))
+        self._before, self._after = map(database.tokenizer.encode, split_template(template))
         self._remembered = functools.lru_cache(_REMEMBERED_PROMPTS)(network.score)  # An edit changes one prompt.
 
     def _room(self, count: int) -> int:

@@ -1,6 +1,6 @@
 """The one generation loop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -32,12 +32,17 @@ class Sampler:
         return int(best.indices[torch.multinomial(shares, 1, generator=self._generator)])
 
     def continuation(
-        self, predict: Callable[[list[int]], Tensor], prompt: list[int], tokenizer: Tokenizer
+        self, predict: Callable[[list[int]], Tensor], prompt: list[int], tokenizer: Tokenizer, stops: Sequence[str] = ()
     ) -> list[int]:
-        """The new tokens, without the end token that stops them. ``predict`` gives the logits that follow a text."""
+        """The new tokens, without the end token that stops them. ``predict`` gives the logits that follow a text.
+
+        They also end with the token that completes one of the strings ``stops``.
+        """
         tokens = list(prompt)
         for _ in range(self.max_tokens):
             if (token := self.draw(predict(tokens)[: tokenizer.vocab_size])) == tokenizer.eod_id:
                 break
             tokens.append(token)
+            if stops and any(map(tokenizer.decode(tokens[len(prompt) :]).__contains__, stops)):
+                break
         return tokens[len(prompt) :]

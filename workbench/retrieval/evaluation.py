@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from workbench.errors import InvalidValue, check_choice, check_int, check_labelled
+from workbench.errors import InvalidValue, check_choice, check_int
 from workbench.retrieval.blocks import row_ranges
+from workbench.retrieval.functions import ReturnedBlocks, as_retrievers
 from workbench.retrieval.questions import Questions
 from workbench.retrieval.relevance import NDCG_DEPTH, ndcg
 from workbench.retrieval.retriever import Retriever
@@ -140,33 +141,38 @@ class RetrieverComparison:
 
 
 def compare_retrievers(
-    retrievers: Mapping[str, Retriever], questions: Any, ks: Sequence[int] = (1, 5, 20), *, seed: int = 0
+    retrievers: Mapping[str, Any], questions: Any, ks: Sequence[int] = (1, 5, 20), *, seed: int = 0
 ) -> RetrieverComparison:
     """Score retrievers on the same questions.
 
     Args:
-        retrievers: A label for each ``Retriever``.
+        retrievers: A label for each ``Retriever``, or for a function from a list of queries and ``k`` to a list of
+            passages for each query. A passage is a string, or a dict with ``text`` and perhaps ``title``, ``id`` and
+            ``score``.
         questions: ``Questions``, or a file or folder that ``Questions.read`` takes.
         ks: The depths at which accuracy is measured. The reciprocal rank counts as 0 beyond the largest.
         seed: Chooses the bootstrap samples for the intervals.
     """
-    named = check_labelled("retrievers", retrievers, Retriever, "a Retriever")
+    named = as_retrievers(retrievers)
     questions = questions if isinstance(questions, Questions) else Questions.read(questions)
     listed: Any = ks.strip("[]() ,").split(",") if isinstance(ks, str) else np.ravel(ks).tolist()
     if not (depths := tuple(sorted({check_int("ks", k) for k in listed}))):
         raise InvalidValue("ks is empty; give the depths to score, such as (1, 5, 20).")
-    for blocks in {retriever.blocks.fingerprint: retriever.blocks for retriever in named.values()}.values():
+    searched = (each.blocks for each in named.values() if not isinstance(each.blocks, ReturnedBlocks))
+    for blocks in {blocks.fingerprint: blocks for blocks in searched}.values():
         questions.check_answerable(blocks)
     seed, judged = check_int("seed", seed, 0), [_judge(each, questions, depths[-1]) for each in named.values()]
     ranks, gains = (
         pd.DataFrame(dict(zip(named, columns, strict=True))).rename_axis("question")
         for columns in zip(*judged, strict=True)
     )
+    for blocks in (each.blocks for each in named.values() if isinstance(each.blocks, ReturnedBlocks)):
+        blocks.check_judgeable(questions)
     return RetrieverComparison(named, questions, ranks, depths, seed, gains if questions.match == "relevance" else None)
 
 
-def side_by_side(retrievers: Mapping[str, Retriever], query: str = "") -> SideBySide:
+def side_by_side(retrievers: Mapping[str, Any], query: str = "") -> SideBySide:
     """A widget to compare ``retrievers``, a dict from label to ``Retriever``, on ``query`` or on one that you type."""
     from workbench.views.side_by_side import SideBySide
 
-    return SideBySide(check_labelled("retrievers", retrievers, Retriever, "a Retriever"), None, query=query)
+    return SideBySide(as_retrievers(retrievers), None, query=query)

@@ -7,6 +7,7 @@ outside Python, such as to a file or a server, is not seen, so ``overwrite=True`
 import inspect
 import sys
 import sysconfig
+import uuid
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -111,6 +112,11 @@ def read_state(source: Any, ignored: Collection[str] = ()) -> State | None:
 def digest_state(source: Any, ignored: Collection[str] = ()) -> str | None:
     state = read_state(source, ignored)
     return None if state is None else store.fingerprint(state)
+
+
+def state_of(source: Any) -> str:
+    """The ``fingerprint`` that the user gave, or a digest of the state. If that cannot be read, it equals no other."""
+    return str(getattr(source, "fingerprint", None) or digest_state(source) or uuid.uuid4().hex)
 
 
 def changed_places(before: State | None, after: State | None) -> list[str]:

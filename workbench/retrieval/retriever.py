@@ -19,6 +19,7 @@ from workbench.retrieval.embedders import Embedder, load_embedder
 from workbench.retrieval.embeddings import Embeddings
 from workbench.retrieval.indexes import Database, Filter, Found, Queries, as_index, build_and_open
 from workbench.retrieval.indexes.lsh import LSHIndex
+from workbench.retrieval.own_state import state_of
 from workbench.retrieval.vectors import as_vectors
 
 _QUERIES_AT_ONCE = 4096
@@ -88,6 +89,7 @@ class Retriever:
                 self.blocks = self.embeddings.aligned(self.blocks)
             vectors, source = self.embeddings.vectors, self.embeddings if embedder is None else self._checked(embedder)
             self._embed = QueryEmbedder(source, vectors.shape[1], device)
+        self._given = index, embedder
         if isinstance(index, LSHIndex):
             self._search = index.as_search()
             return
@@ -136,6 +138,27 @@ class Retriever:
         embeddings = IndexBuilder(embedder, blocks, out, device=device, **options).build_and_save_index()
         return cls(blocks, embeddings, index, recall=recall, embedder=embedder, device=device)
 
+    def reranked(self, model: Any, candidates: int = 50, *, device: str = "auto") -> "Retriever":
+        """A retriever that puts this one's best ``candidates`` in the order that a cross-encoder gives them.
+
+        Args:
+            model: A cross-encoder's hub name or folder, a ``CrossEncoder``, or a function from a list of (query,
+                passage) pairs to their scores.
+            candidates: How many blocks are reranked. Any further ones follow in their old order.
+            device: Where a named model runs: ``"auto"``, ``"cpu"`` or ``"cuda"``.
+        """
+        from workbench.retrieval.reranking import RerankedRetriever
+
+        return RerankedRetriever(self, model, candidates, device)
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for retrievers that give the same results."""
+        index, embedder = self._given
+        state = [repr(index.setting), len(index)] if isinstance(index, LSHIndex) else state_of(index)
+        vectors = self.embeddings and [self.embeddings.fingerprint, self.embeddings.record["type"] == "own" and state_of(embedder)]
+        return store.fingerprint(self.blocks.fingerprint, vectors, self._index.name, self._index.recall, state)
+
     def search_many(self, texts: Sequence[str], k: int = 10) -> Found:
         """The scores and rows of the best ``k`` blocks for ``texts``: (text, k), best first. A missing row is -1."""
         if isinstance(texts, str):
@@ -146,11 +169,15 @@ class Retriever:
             parts.append(self._search(asked, k, Filter()))
         return np.concatenate([scores for scores, _ in parts]), np.concatenate([rows for _, rows in parts])
 
+    def at_most(self, k: int) -> int:
+        """``k``, or the number of blocks if that is smaller."""
+        return min(k, len(self.blocks))
+
     def search(self, text: str, k: int = 10) -> pd.DataFrame:
         """The best ``k`` blocks for ``text``, as a table of ``row``, ``id``, ``score``, ``title`` and ``text``."""
         if not isinstance(text, str) or not text.strip():
             raise InvalidValue(f"text={text!r:.80} cannot be searched for; give a string with some words.")
-        (scores,), (rows,) = self.search_many([text], min(check_int("k", k), len(self.blocks)))
+        (scores,), (rows,) = self.search_many([text], self.at_most(check_int("k", k)))
         table = block_table(self.blocks, rows[rows >= 0])
         table.insert(2, "score", scores[rows >= 0])
         return table

@@ -61,7 +61,7 @@ class FaissIndex(Index):
         job.step("choice", lambda _: chosen if self.name == AUTOMATIC else self.name)
         if not (shards := _shards(task)):
             return
-        job.step("trained", lambda folder: Faiss.train(job.result("choice"), vectors, task.seed).write(folder))
+        job.step("trained", lambda folder: _train(task).write(folder))
         left = sum(not job.is_done(name) for name in shards) / len(shards)
         size = len(vectors) * Faiss.read(job.step_path("trained")).row_bytes
         store.require_space(job.root, int(size * (1 + left)), "Indexing")
@@ -76,7 +76,7 @@ class FaissIndex(Index):
             if (rows := filled.index.ntotal) != sum(map(job.result, shards)):
                 raise Damaged(f"The index shards in {job.path} hold {rows:,} rows; delete it, and run again.")
         else:
-            filled = Faiss.train(factory, vectors, task.seed)
+            filled = _train(task)
             store.require_space(job.path, len(vectors) * filled.row_bytes, "Indexing")
             with explaining_errors(factory):
                 filled.fill(vectors)
@@ -84,12 +84,16 @@ class FaissIndex(Index):
         return {"factory": factory, **_tune(filled, task)}
 
     def open(self, database: Database, folder: Path, summary: Summary, device: str = "cpu") -> Search:
-        return _search(Faiss.read(folder, mapped=True), database.vectors, summary["effort"], summary["depth"])
+        return _search(Faiss.read(folder, mapped=True), database, summary["effort"], summary["depth"])
 
     def schedule(self, rows: int, queries: int, device: str) -> Schedule:
         """A shard is large enough that many of its queries probe each list, which is what ``inverted`` needs."""
         shard_queries = int(np.clip(2 ** round(math.log2(48 * math.sqrt(rows))), 1 << 13, 1 << 17))
         return Schedule("cpu", launch.usable_cores() if queries > 100_000 else 1, shard_queries)
+
+
+def _train(task: Task) -> Faiss:
+    return Faiss.train(task.job.result("choice"), task.open_vectors(), task.seed, task.open_database().by_distance)
 
 
 def _shard_rows(rows: int) -> int:
@@ -111,8 +115,8 @@ def _fill_shard(size: int, task: Task, shard: int, folder: Path) -> int:
     return int(part.index.ntotal)
 
 
-def _search(filled: Faiss, vectors: np.ndarray, effort: int, depth: int) -> Search:
-    lists = filled.structure.lists
+def _search(filled: Faiss, database: Database, effort: int, depth: int) -> Search:
+    lists, vectors = filled.structure.lists, database.vectors
 
     def propose(queries: Queries, count: int) -> Found:
         asked = np.ascontiguousarray(queries.vectors, np.float32)
@@ -120,14 +124,14 @@ def _search(filled: Faiss, vectors: np.ndarray, effort: int, depth: int) -> Sear
         probes = effort + 2 * count * lists // len(vectors)
         return probe_until_full(lambda part, width: filled.search(part, count, width), asked, probes, lists, 4)
 
-    return PostFilter(propose, len(vectors), vectors, depth)
+    return PostFilter(propose, len(vectors), vectors, depth, by_distance=database.by_distance)
 
 
 def _tune(filled: Faiss, task: Task) -> Summary:
     """Raise ``effort`` (nprobe or efSearch) or ``depth`` (reranking), whichever helps more, to the target recall."""
     database = task.open_database()
-    test = RecallTest.of_own_rows(database.vectors, database.documents, task.seed)
-    recall = cache(lambda effort, depth: test.measure(_search(filled, database.vectors, effort, depth)))
+    test = RecallTest.of_own_rows(database.vectors, database.documents, task.seed, by_distance=database.by_distance)
+    recall = cache(lambda effort, depth: test.measure(_search(filled, database, effort, depth)))
     effort = depth = 1
     while recall(effort, depth) < task.recall:
         wider = [(math.ceil(1.2 * effort), depth)] if effort < max(filled.structure.lists, 64) else []

@@ -57,9 +57,10 @@ class Documents(Protocol):
 class Database:
     """What is searched. ``vectors`` is a memory map, or None if the index does not use vectors."""
 
-    blocks: Blocks
+    blocks: Blocks | Any  # An index that uses no texts needs only its length.
     vectors: Any = None
     documents: Documents | None = None
+    by_distance: bool = False  # Score by minus the squared L2 distance. Only exact search and faiss's indexes can.
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Exact inner-product search, and the recall of another search against it."""
+"""Exact search by inner product or by distance, and the recall of another search against it."""
 
 from functools import partial
 from pathlib import Path
@@ -32,6 +32,22 @@ def _faiss_best(block: np.ndarray, queries: np.ndarray, k: int) -> Found:
     return faiss.knn(queries, np.ascontiguousarray(block, np.float32), k, faiss.METRIC_INNER_PRODUCT)
 
 
+def _faiss_nearest(block: np.ndarray, queries: np.ndarray, k: int) -> Found:
+    import faiss
+
+    distances, rows = faiss.knn(queries, np.ascontiguousarray(block, np.float32), k)
+    return -distances, rows
+
+
+def _torch_nearest(block: np.ndarray, queries: np.ndarray, k: int, device: str) -> Found:
+    import torch
+
+    database, asked = (torch.tensor(np.asarray(part), device=device).float() for part in (block, queries))
+    best = [torch.cdist(part, database).topk(k, largest=False) for part in asked.split(1024)]
+    distances, rows = (torch.cat(column).cpu().numpy() for column in zip(*best, strict=True))
+    return -(distances**2), rows
+
+
 def _torch_best(block: np.ndarray, queries: np.ndarray, k: int, device: str) -> Found:
     """Multiply in half precision. Both sides are scaled first, so that no product overflows."""
     import torch
@@ -44,9 +60,10 @@ def _torch_best(block: np.ndarray, queries: np.ndarray, k: int, device: str) -> 
     return scores.cpu().numpy(), torch.cat([part.indices for part in best]).cpu().numpy()
 
 
-def _brute_force(vectors: Matrix, device: str, queries: Queries, count: int) -> Found:
+def _brute_force(vectors: Matrix, device: str, queries: Queries, count: int, by_distance: bool = False) -> Found:
     asked = np.ascontiguousarray(queries.vectors, np.float32)
-    search = _faiss_best if device == "cpu" else partial(_torch_best, device=device)
+    on_cpu, on_gpu = (_faiss_nearest, _torch_nearest) if by_distance else (_faiss_best, _torch_best)
+    search = on_cpu if device == "cpu" else partial(on_gpu, device=device)
     for start in range(0, len(vectors), _ROWS_AT_ONCE):
         block = vectors[start : start + _ROWS_AT_ONCE]
         scores, rows = search(block, asked, min(count, len(block)))
@@ -62,16 +79,17 @@ def exact_search(vectors: Matrix, queries: np.ndarray, k: int) -> Found:
     return rerank(vectors, queries, rows, k)
 
 
-def open_exact(vectors: Matrix, device: str = "cpu") -> Search:
+def open_exact(vectors: Matrix, device: str = "cpu", by_distance: bool = False) -> Search:
     """Exact search with a filter. A GPU proposes in half precision, so twice as many candidates are rescored."""
-    return PostFilter(partial(_brute_force, vectors, device), len(vectors), vectors, 1 if device == "cpu" else 2)
+    propose, depth = partial(_brute_force, vectors, device, by_distance=by_distance), 1 if device == "cpu" else 2
+    return PostFilter(propose, len(vectors), vectors, depth, by_distance=by_distance)
 
 
 class ExactIndex(Index):
     name = "exact"
 
     def open(self, database: Database, folder: Path, summary: Summary, device: str = "cpu") -> Search:
-        return open_exact(database.vectors, device)
+        return open_exact(database.vectors, device, database.by_distance)
 
     def schedule(self, rows: int, queries: int, device: str) -> Schedule:
         return Schedule("cpu" if device == "auto" and rows <= _QUICK_ON_CPU_ROWS else launch.resolve_device(device))
@@ -84,25 +102,26 @@ class RecallTest:
     A zero vector is similar to nothing, so it is never a true neighbor or a hit.
     """
 
-    def __init__(self, vectors: Matrix, queries: np.ndarray, k: int, only: Filter) -> None:
+    def __init__(self, vectors: Matrix, queries: np.ndarray, k: int, only: Filter, by_distance: bool = False) -> None:
         self._vectors, self.queries, self._k, self._only = vectors, np.asarray(queries, np.float32), k, only
-        scores, self.true_rows = self._scored(open_exact(vectors)(Queries(self.queries), k, only)[1])
+        self._by_distance, exact = by_distance, open_exact(vectors, by_distance=by_distance)
+        scores, self.true_rows = self._scored(exact(Queries(self.queries), k, only)[1])
         self._least_score = np.where(self.true_rows >= 0, scores, np.inf).min(1, keepdims=True)
 
     @classmethod
     def of_own_rows(
-        cls, vectors: Matrix, documents: Documents | None, seed: int, k: int = 10, count: int = 500
+        cls, vectors: Matrix, documents: Documents | None, seed: int, k: int = 10, count: int = 500, by_distance: bool = False
     ) -> Self:
         """Take a sample of the vectors as the queries. A query may not find itself, or a row of its own group."""
         sample = sample_rows(len(vectors), count, seed)
         groups = np.asarray if documents is None else documents.groups
         forbidden = None if documents is None else documents.document_rows(sample)
         others = Filter(lambda numbers, rows: groups(rows) != groups(sample[numbers])[:, None], forbidden)
-        return cls(vectors, vectors[sample], k, others)
+        return cls(vectors, vectors[sample], k, others, by_distance)
 
     def _scored(self, rows: np.ndarray) -> Found:
-        scores, rows = rerank(self._vectors, self.queries, rows, self._k)
-        zero = scores == 0
+        scores, rows = rerank(self._vectors, self.queries, rows, self._k, self._by_distance)
+        zero = (scores == 0) & (not self._by_distance)
         zero[zero] = ~self._vectors[rows[zero]].any(1)
         return np.where(zero, -np.inf, scores), np.where(zero, -1, rows)
 

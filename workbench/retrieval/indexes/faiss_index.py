@@ -114,20 +114,20 @@ class Faiss:
         self.index, self.structure = index, _structure(index)
 
     @classmethod
-    def train(cls, factory: str, vectors: np.ndarray, seed: int) -> Self:
-        """An empty index that is ready to take these vectors."""
+    def train(cls, factory: str, vectors: np.ndarray, seed: int, by_distance: bool = False) -> Self:
+        """An empty index that is ready to take these vectors, and to rank them by inner product or by distance."""
         rows, dim = vectors.shape
         with explaining_errors(factory):
             check_rows(factory, rows, dim)
             empty = cls(_create(factory, dim, by_distance=True))
             if empty.index.is_trained:
-                return cls(_create(factory, dim, by_distance=False))
+                return cls(_create(factory, dim, by_distance=by_distance))
             size = max(20_000, 48 * empty.structure.centroids)
             sample = np.asarray(vectors[sample_rows(rows, size, seed)], np.float32)
             # Distance and inner product rank unit vectors alike, but compressed codes rank them better by distance.
             norms = np.linalg.norm(sample, axis=1)
             unit = bool(((norms == 0) | (np.abs(norms - 1) < 1e-3)).all())
-            index = _create(factory, dim, by_distance=unit and empty.structure.takes_ids)
+            index = _create(factory, dim, by_distance=by_distance or (unit and empty.structure.takes_ids))
             index.train(sample)
         return cls(index)
 

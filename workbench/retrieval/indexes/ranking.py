@@ -27,7 +27,7 @@ def best_first(scores: np.ndarray, rows: np.ndarray, k: int) -> Found:
     )
 
 
-def rerank(vectors: Matrix, queries: np.ndarray, rows: np.ndarray, k: int) -> Found:
+def rerank(vectors: Matrix, queries: np.ndarray, rows: np.ndarray, k: int, by_distance: bool = False) -> Found:
     """Score candidates exactly, and keep ``k``. A score does not depend on the batch, so equal vectors always tie."""
     scores = np.empty(rows.shape, np.float32)
     step = max(1, (1 << 18) // max(1, rows.shape[1] * vectors.shape[1]))
@@ -35,7 +35,11 @@ def rerank(vectors: Matrix, queries: np.ndarray, rows: np.ndarray, k: int) -> Fo
     for start in range(0, len(rows), step):
         part = slice(start, start + step)
         gathered = take_rows(vectors, rows[part]).astype(np.float32, copy=False)
-        scores[part] = np.einsum("qcd,qd->qc", gathered, queries[part])
+        if by_distance:
+            gathered -= queries[part, None]
+            scores[part] = -np.einsum("qcd,qcd->qc", gathered, gathered)
+        else:
+            scores[part] = np.einsum("qcd,qd->qc", gathered, queries[part])
     return best_first(scores, rows, k)
 
 
@@ -59,12 +63,13 @@ class PostFilter:
     rescore: Matrix | None = None  # The stored vectors, if the proposed scores are only approximate.
     depth: int = 1  # How many candidates are rescored for each result.
     uses_texts: bool = False
+    by_distance: bool = False
 
     def __call__(self, queries: Queries, k: int, only: Filter) -> Found:
         scores, rows = np.full((len(queries), k), -np.inf, np.float32), np.full((len(queries), k), -1)
         needed = k if self.rescore is None else k * self.depth + SPARE_CANDIDATES
         todo, fetch = np.arange(len(queries)), needed + max(8, k // 2)
-        if queries.vectors is not None and not self.uses_texts:
+        if queries.vectors is not None and not (self.uses_texts or self.by_distance):
             todo = todo[queries.vectors.any(1)]  # A zero vector is equally near to every row, so it finds none.
         while len(todo):
             fetch, short = min(fetch, self.size), []
@@ -78,7 +83,7 @@ class PostFilter:
                 if self.rescore is None or queries.vectors is None:
                     scores[part], rows[part] = best_first(np.take_along_axis(found_scores[done], first, 1), kept, k)
                 else:
-                    scores[part], rows[part] = rerank(self.rescore, queries.vectors[part], kept, k)
+                    scores[part], rows[part] = rerank(self.rescore, queries.vectors[part], kept, k, self.by_distance)
             todo = np.concatenate(short)
             forbidden = int(np.median(only.forbidden[todo])) if only.forbidden is not None and len(todo) else 0
             fetch = max(4 * fetch, fetch + forbidden)
