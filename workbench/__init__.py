@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from workbench.corpus import Blend, Corpus, ICTBlocks, Tokenizer
     from workbench.inspector import RetroInspector
     from workbench.launch import Nodes
+    from workbench.matching import SuffixIndex
     from workbench.models import ModelConfig
     from workbench.retrieval import (
         Embeddings,
@@ -49,6 +50,7 @@ __all__ = [
     "Retriever",
     "RetroInspector",
     "Run",
+    "SuffixIndex",
     "Tokenizer",
     "TrainConfig",
     "Trainer",

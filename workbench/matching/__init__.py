@@ -1,0 +1,5 @@
+"""Exact matches in tokenized text, by a suffix array: counting, finding, tracing and contamination."""
+
+from workbench.matching.suffixes import SuffixIndex
+
+__all__ = ["SuffixIndex"]
