@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from workbench.inference.intervals import compact
     from workbench.inspector import RetroInspector
     from workbench.launch import Nodes
+    from workbench.matching import SuffixIndex
     from workbench.models import ModelConfig
     from workbench.retrieval import (
         Embeddings,
@@ -71,6 +72,7 @@ __all__ = [
     "RetroInspector",
     "Run",
     "Scores",
+    "SuffixIndex",
     "Tokenizer",
     "TrainConfig",
     "Trainer",
