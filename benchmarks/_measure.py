@@ -13,15 +13,17 @@ import psutil
 CORPORA = Path(__file__).parents[2] / "shared" / "data" / "corpora"
 
 
-def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
+def seconds(work: Callable[[], object], clock: Callable[[], float] = time.perf_counter) -> float:
+    start = clock()
     work()
-    return time.perf_counter() - start
+    return clock() - start
 
 
-def interleaved(works: dict[str, Callable[[], object]], repeats: int = 3) -> dict[str, float]:
+def interleaved(
+    works: dict[str, Callable[[], object]], repeats: int = 3, clock: Callable[[], float] = time.perf_counter
+) -> dict[str, float]:
     """Each work's median seconds. They take turns, so that all meet the same load."""
-    rounds = [{name: seconds(work) for name, work in works.items()} for _ in range(repeats)]
+    rounds = [{name: seconds(work, clock) for name, work in works.items()} for _ in range(repeats)]
     return {name: statistics.median(times[name] for times in rounds) for name in works}
 
 

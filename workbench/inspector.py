@@ -292,6 +292,9 @@ class RetroInspector(MegatronMethods):
         limit: int | None = 2000,
         seed: int = 0,
         allow_seen: bool = False,
+        exclude: Any = None,
+        out: store.StrPath | None = None,
+        overwrite: bool = False,
         template: str | None = None,
         device: str = "auto",
     ) -> Evaluation:
@@ -310,22 +313,57 @@ class RetroInspector(MegatronMethods):
             seed: Chooses the samples, the random neighbors and the intervals' resamples.
             allow_seen: Also score the documents that the model or the baseline trained on, and those with a near copy
                 in the training text or the database. By default they are left out.
+            exclude: Score as if the database lacked these documents, which are named as in ``update(remove=)``.
+            out: A folder for the evaluation. An interrupted call then resumes, and a finished one is not repeated.
+            overwrite: Replace another evaluation in ``out``.
         """
         from workbench.inference.readers import open_reader
         from workbench.inference.scoring import Experiment
 
         if not isinstance(retrievers, Mapping | None):
             raise InvalidValue(f"retrievers={retrievers!r:.80} is not valid; give a dict of names and RetroInspectors.")
-        others = {str(name): database_of(f"retrievers[{name!r}]", other) for name, other in (retrievers or {}).items()}
+        for name, other in (retrievers or {}).items():
+            database_of(f"retrievers[{name!r}]", other)
         split, allow_seen = self.database.split(data_key), check_bool("allow_seen", allow_seen)
-        experiment = Experiment(open_reader(model, self.database, template, device), split, num_neighbors, seed)
+        reader = open_reader(model, self.database, template, device)
+        experiment = Experiment(reader, self.searcher, split, num_neighbors, seed, exclude)
         experiment.add_random()
         if baseline is not None:
             experiment.add_baseline(open_reader(baseline, self.database, None, device))
         experiment.add_neighbor_counts(neighbor_counts)
-        experiment.add_retrievers(others)
-        experiment.add_database_shares(database_shares, self.searcher)
-        return experiment.run(experiment.choose(limit, allow_seen), allow_seen)
+        experiment.add_retrievers({str(name): other.searcher for name, other in (retrievers or {}).items()})
+        experiment.add_database_shares(database_shares)
+        return experiment.run(experiment.choose(limit, allow_seen), allow_seen, out=out, overwrite=overwrite)
+
+    def attribute(
+        self,
+        model: Any,
+        data_key: str = "valid",
+        *,
+        num_neighbors: int | None = None,
+        limit: int | None = 2000,
+        seed: int = 0,
+        allow_seen: bool = False,
+        template: str | None = None,
+        device: str = "auto",
+    ) -> pd.DataFrame:
+        """A row for each database document that was read, most helpful first.
+
+        ``gain`` is the nats that the scored text loses in all without the document and its near ``copies``, when the
+        next candidates take their places. Together they have one row, which names the first of them and counts all
+        their ``reads``. ``group`` lists them for ``evaluate(exclude=)``.
+
+        ``model``, ``data_key``, ``num_neighbors``, ``limit``, ``seed``, ``allow_seen``, ``template`` and ``device`` are
+        as in ``evaluate``, and the same chunks are scored.
+        """
+        from workbench.inference.attribution import attribute
+        from workbench.inference.readers import open_reader
+        from workbench.inference.scoring import Experiment
+
+        split, allow_seen = self.database.split(data_key), check_bool("allow_seen", allow_seen)
+        reader = open_reader(model, self.database, template, device)
+        experiment = Experiment(reader, self.searcher, split, num_neighbors, seed)
+        return attribute(experiment, self.database, experiment.choose(limit, allow_seen), allow_seen)
 
     def generate(
         self,

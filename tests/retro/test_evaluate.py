@@ -11,6 +11,7 @@ from tests.retro.models import sample_losses, tiny_model
 from tests.support import corpus_of_ids
 from workbench.inference.evaluation import Evaluation
 from workbench.inference.live import in_share, search_chunks
+from workbench.inference.tables import Tables
 
 SIZE = 32
 
@@ -133,13 +134,22 @@ def test_a_new_search_embeds_chunks_as_the_build_did(sample_retro, monkeypatch):
     )
 
 
+def made_up(chunks, losses):
+    columns = pd.DataFrame({"scored": True} | {str(n): each.ravel() for n, each in enumerate(losses.values())})
+    frames = {"chunks": chunks, "losses": columns} | dict.fromkeys(
+        ("neighbors", "left_out", "metadata"), pd.DataFrame()
+    )
+    facts = {"conditions": list(losses), "data_key": "valid", "database_chunks": 1, "overlap_neighbors": 10, "seed": 0}
+    return Evaluation(Tables("evaluation", frames, facts | {"baseline": "baseline", "excluded": []}))
+
+
 def test_intervals_resample_documents_not_chunks():
     """Forty documents of fifty equal chunks are forty observations, and a paired gain has none of their spread."""
     levels = np.random.default_rng(0).normal(3, 1, 40)
     off = np.repeat(levels, 50)[:, None] * np.ones(4)
     chunks = pd.DataFrame({"dataset": np.arange(2000) // 1000, "document": np.arange(2000) // 50 % 20, "bytes": 8})
     losses = {("condition", "on"): off - 0.5, ("condition", "off"): off}
-    summary = Evaluation(chunks, np.ones((2000, 4), bool), losses, "valid", 1, 10, 0).summary()
+    summary = made_up(chunks, losses).summary()
     assert (summary.loss_high - summary.loss_low)["on"] == pytest.approx(2 * 1.96 * levels.std() / 40**0.5, rel=0.1)
     assert_allclose(summary.loc["on", ["gain_low", "gain_high"]].astype(float), 0.5)
 
@@ -148,7 +158,7 @@ def evaluation_of(losses, **columns):
     """Forty chunks of eight tokens, each a document of its own, with one loss a chunk."""
     chunks = pd.DataFrame({"dataset": "a", "document": np.arange(40), "tokens": 8, "bytes": 8, "seen": False} | columns)
     losses = {("condition", name): np.ones((40, 8)) * np.reshape(loss, (-1, 1)) for name, loss in losses.items()}
-    return Evaluation(chunks, np.ones((40, 8), bool), losses, "valid", 1, 10, 0)
+    return made_up(chunks, losses)
 
 
 @pytest.mark.parametrize(("random", "control", "gain"), [(2.5, "random", 0.5), (4, "off", 1)])

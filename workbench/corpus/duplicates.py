@@ -186,3 +186,15 @@ def quoted_tokens(asked: Documents, among: Iterable[Documents]) -> list[np.ndarr
     sizes = asked.text_spans()[1]
     hits = np.split(found[places], np.cumsum(np.where(sizes > 0, np.maximum(sizes - _GRAM, 0) + 1, 0))[:-1])
     return [np.convolve(hit, np.ones(_GRAM))[:size] > 0 if size else hit for hit, size in zip(hits, sizes, strict=True)]
+
+
+def copy_pairs(datasets: list[Documents], among: list[Documents]) -> np.ndarray:
+    """A row for each document that nearly copies one of ``among``: its dataset and id, and then those of that one."""
+    kept, pairs = Signatures(among), [np.empty((0, 4), np.int64)]
+    for number, documents in enumerate(datasets if len(kept) else []):
+        for start in range(0, len(documents.ids), _DOCUMENTS_AT_ONCE):
+            block = Signatures([documents.only(documents.ids[start : start + _DOCUMENTS_AT_ONCE])])
+            rows, others = np.array(list(block.copies_in(kept).items()), np.int64).reshape(-1, 2).T
+            columns = np.full(len(rows), number), block.document[rows], kept.dataset[others], kept.document[others]
+            pairs.append(np.column_stack(columns))
+    return np.concatenate(pairs)

@@ -141,6 +141,9 @@ class FolderSplit(Split):
         rows = first[:, None] + np.arange(self.database.chunks_per_sample + 1)
         return dataset, np.where(rows < self.table.edges[dataset + 1][:, None], rows, -1)
 
+    def table_rows(self, number: int) -> np.ndarray:
+        return np.asarray(self._rows(np.array([number]))[1][0])
+
     def _usable(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The ids and scores of the best stored neighbors that come from none of their sample's documents."""
         count, real = self.database.num_neighbors, rows >= 0

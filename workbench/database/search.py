@@ -9,9 +9,10 @@ import cloudpickle
 import numpy as np
 
 from workbench import launch
-from workbench.database.base import ChunkDatabase
+from workbench.database.base import ChunkDatabase, Sample, Split
 from workbench.database.folder import FolderDatabase
 from workbench.database.project import Searcher
+from workbench.database.retrieved import plain_text
 from workbench.errors import InvalidValue
 from workbench.retrieval import Embeddings
 from workbench.retrieval.blocks import sample_rows
@@ -44,10 +45,20 @@ class Search(ABC):
     def tokenize(self, text: str) -> list[int]:
         """The token ids that the embedder reads."""
 
+    def candidates(self, split: Split, sample: Sample, chunk: int, depth: int) -> tuple[np.ndarray, bool]:
+        """Those of a chunk's best ``depth`` neighbors that its sample may read, and whether there may be more."""
+        text = plain_text(self.database, sample.tokens[chunk], sample.mask[chunk])
+        ids = self([text], depth, queries=False)[1][0]
+        found = self.database.chunks(ids)
+        own = (found.dataset == sample.dataset) & np.isin(found.document, split.doc_ids(sample))
+        return ids[(ids >= 0) & ~own], bool(ids[-1] >= 0)
+
     @property
     def fingerprint(self) -> str | None:
         """Identifies the embedder that the user gave, if any. The rest is part of the database."""
-        return self._given and (state_of(self._given.source) if isinstance(self._given, OwnEmbedder) else self._given.fingerprint)
+        if isinstance(self._given, OwnEmbedder):
+            return state_of(self._given.source)
+        return self._given.fingerprint if self._given else None
 
     def _placed(self, embedder: Embedder) -> Embedder:
         return embedder.on(launch.resolve_device(self.device) if embedder.runs_model else "cpu")
@@ -64,6 +75,7 @@ class FolderSearch(Search):
         self.database, self.device = database, device
         # A TF-IDF embedder is fitted to the text, so only the stored one gives the stored vectors.
         self._given = None if embedder is None or embedder.type == "tfidf" else embedder
+        self._of_split: dict[str, tuple[Searcher, Any]] = {}  # For each split, its searcher and its stored vectors.
 
     @cached_property
     def embeddings(self) -> Embeddings:
@@ -109,6 +121,19 @@ class FolderSearch(Search):
     def __call__(self, texts: list[str], k: int, *, queries: bool = True) -> Found:
         vectors = self.loaded_embedder.embed(texts, queries=queries) if self._searcher.index.uses_vectors else None
         return self._searcher(Queries(vectors, texts), k)
+
+    def candidates(self, split: Split, sample: Sample, chunk: int, depth: int) -> tuple[np.ndarray, bool]:
+        """As the build searched: with the chunk's stored vector, its fields for ``where``, and its sample's groups."""
+        database, own = self.database, self.database.splits[split.name]
+        if split.name not in self._of_split:
+            asking = Searcher(self._searcher.index, database.project, asking=own.table)
+            self._of_split[split.name] = asking, database.project.vectors(split.name)
+        (searcher, vectors), rows = self._of_split[split.name], own.table_rows(int(sample.number))
+        asked = rows[chunk : chunk + 1]
+        queries = Queries(None if vectors is None else np.asarray(vectors[asked], np.float32), own.table.texts(asked))
+        ids = searcher(queries, depth, asked)[1][0]
+        foreign = ~np.isin(database.table.groups(ids.clip(0)), own.table.groups(rows[rows >= 0]))
+        return ids[(ids >= 0) & foreign], bool(ids[-1] >= 0)
 
     def tokenize(self, text: str) -> list[int]:
         stages = self.database.project.stages

@@ -2,33 +2,23 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
+from workbench import store
 from workbench.errors import InvalidValue, check_bool, check_choice, check_float, check_int
+from workbench.inference.intervals import resampled_totals, with_intervals
+from workbench.inference.tables import Tables
 
 Condition = tuple[str, Any]
 """A family and a member of it, such as ("condition", "off") or ("neighbors", 4)."""
 
-_RESAMPLES = 1000
-_FEWEST_DOCUMENTS, _FEWEST_TOKENS = 5, 30  # With less, a bootstrap's interval is far too narrow.
+KIND = "evaluation"
 _ALPHAS = (0.125, 0.25, 0.5, 0.75, 1.0)
 _OPTIONS = {"neighbors": "neighbor_counts", "retriever": "retrievers", "database_share": "database_shares"}
-
-
-def _resampled(documents: np.ndarray, values: np.ndarray, seed: int) -> np.ndarray:
-    """The column sums of ``values`` (chunk, column) over documents drawn with replacement, (resample, column).
-
-    The first column counts tokens. Too little text gives one row of NaN.
-    """
-    distinct, owner = np.unique(documents, return_inverse=True)
-    if (count := len(distinct)) < _FEWEST_DOCUMENTS or values[:, 0].sum() < _FEWEST_TOKENS:
-        return np.full((1, values.shape[1]), np.nan)
-    sums, dice = np.zeros((count, values.shape[1])), np.random.default_rng(seed)
-    np.add.at(sums, owner, values)
-    return np.stack([np.bincount(dice.integers(count, size=count), minlength=count) @ sums for _ in range(_RESAMPLES)])
 
 
 def _ranges(values: pd.Series, edges: list[Any]) -> pd.Series:
@@ -63,33 +53,40 @@ class Evaluation:
     Each row counts its ``documents``, ``chunks`` and ``tokens``. With fewer than 5 documents or 30 tokens it has no
     intervals, and as a part of the scored text no gain either. ``left_out`` lists the seen documents that were not
     scored, each with the reason. In every method, ``against`` names another control.
+
+    ``neighbors`` has a row for each neighbor that was read: the ``sample_id`` and ``chunk_id`` of the scored chunk,
+    and the database's ``chunk`` with its ``dataset``, ``document`` and ``title``. ``excluded`` lists the documents
+    that ``exclude`` hid.
     """
 
-    def __init__(
-        self,
-        chunks: pd.DataFrame,
-        mask: np.ndarray,
-        losses: Mapping[Condition, np.ndarray],
-        data_key: str,
-        database_chunks: int,
-        overlap_neighbors: int,
-        seed: int,
-        *,
-        left_out: pd.DataFrame | None = None,
-        baseline: str = "baseline",
-        metadata: pd.DataFrame | None = None,
-    ) -> None:
-        self._metadata = chunks[[]] if metadata is None else metadata  # The kept fields of each chunk's document.
-        self.left_out = pd.DataFrame(columns=["dataset", "document", "reason"]) if left_out is None else left_out
-        self._baseline = baseline  # Its name in tables, which says how its training differs from the model's.
-        self.overlap_neighbors = overlap_neighbors  # How many neighbors r(C) counts: at most ten.
-        self._chunks, self._mask, self._losses = chunks, mask, losses  # Masks and losses are (chunk, token).
-        self._data_key, self._database_chunks, self._seed = data_key, database_chunks, seed
-        self._documents = chunks.groupby(["dataset", "document"]).ngroup().to_numpy()
+    def __init__(self, tables: Tables) -> None:
+        self._tables, frames, facts = tables, tables.frames, tables.facts
+        self._chunks, self.neighbors, self.left_out = frames["chunks"], frames["neighbors"], frames["left_out"]
+        self._metadata = frames["metadata"].reindex(self._chunks.index)  # The kept fields of each chunk's document.
+        self._mask, *losses = (
+            column.to_numpy().reshape(len(self._chunks), -1) for _, column in frames["losses"].items()
+        )
+        # Like the mask, each condition's losses are (chunk, token).
+        self._losses: dict[Condition, np.ndarray] = dict(zip(map(tuple, facts["conditions"]), losses, strict=True))
+        self._baseline = facts["baseline"]  # Its name in tables, which says how its training differs from the model's.
+        self.overlap_neighbors: int = facts["overlap_neighbors"]  # How many neighbors r(C) counts: at most ten.
+        self.excluded: list[tuple[str, int]] = list(map(tuple, facts["excluded"]))
+        self._data_key, self._database_chunks, self._seed = facts["data_key"], facts["database_chunks"], facts["seed"]
+        self._documents = self._chunks.groupby(["dataset", "document"]).ngroup().to_numpy()
+
+    @classmethod
+    def open(cls, path: store.StrPath) -> Self:
+        """The evaluation that was saved in the folder ``path``. It needs neither the model nor the database."""
+        return cls(Tables.open(path, KIND))
+
+    def save(self, out: store.StrPath, *, overwrite: bool = False) -> Path:
+        """Write the evaluation to the folder ``out``. Another one there is replaced only with ``overwrite``."""
+        return self._tables.save(out, overwrite)
 
     def __repr__(self) -> str:
         left_out = f", left_out={len(self.left_out):_} seen documents" if len(self.left_out) else ""
-        return f"Evaluation(chunks={len(self._chunks):_}, conditions={self._members('condition')}{left_out})"
+        excluded = f", excluded={len(self.excluded):_} database documents" if self.excluded else ""
+        return f"Evaluation(chunks={len(self._chunks):_}, conditions={self._members('condition')}{left_out}{excluded})"
 
     def _members(self, family: str) -> list[Any]:
         if not (members := [member for kind, member in self._losses if kind == family]):
@@ -124,7 +121,7 @@ class Evaluation:
         nats = [self._losses[condition].sum(1, np.float64, where=scored) for condition in conditions]
         sizes = self._chunks["bytes"].to_numpy() * tokens / self._mask.sum(1)
         values = np.stack([tokens, sizes, *nats], axis=1)[kept]
-        totals = np.vstack([values.sum(0), _resampled(self._documents[kept], values, self._seed)])
+        totals = resampled_totals(self._documents[kept], values, self._seed)
         columns: dict[str, Any] = {
             "documents": len(np.unique(self._documents[kept])),
             "chunks": int(kept.sum()),
@@ -139,9 +136,7 @@ class Evaluation:
                 "perplexity": np.exp(loss),
                 "bits_per_byte": totals[:, 3:] / totals[:, 1:2] / math.log(2),
             }
-            for name, metric in metrics.items():
-                low, high = np.percentile(metric[1:], (2.5, 97.5), axis=0)
-                columns |= {name: metric[0], f"{name}_low": low, f"{name}_high": high}
+            columns |= with_intervals(metrics)
         return pd.DataFrame(columns, pd.Index(members, name=family))
 
     def _split(self, name: str, groups: Mapping[Any, np.ndarray], against: str | None) -> pd.DataFrame:
@@ -242,12 +237,15 @@ class Evaluation:
         table = table.assign(chunk_id=table["chunk_id"] - 1, data_key=self._data_key, gain=gain, against="off")
         return table.sort_values("gain", ascending=sign < 0, kind="stable", ignore_index=True)
 
-    def plot(self, by: str = "next_overlap", metric: str = "loss", ax: Any = None) -> Any:
+    def plot(
+        self, by: str = "next_overlap", metric: str = "loss", ax: Any = None, *, against: str | None = None
+    ) -> Any:
         """Draw a table with its intervals, and return the axes.
 
         ``by`` is "next_overlap", "overlap", "position", "neighbors", "retriever" or "database_size". ``metric`` is
-        "loss", "gain", "perplexity" or "bits_per_byte", and ``ax`` the matplotlib axes to draw on.
+        "loss", "gain", "perplexity" or "bits_per_byte", and ``ax`` the matplotlib axes to draw on. ``against``
+        names the control, as for a table.
         """
         from workbench.views.evaluation_plots import plot_evaluation
 
-        return plot_evaluation(self, by, metric, ax)
+        return plot_evaluation(self, by, metric, ax, against)

@@ -27,7 +27,7 @@ def resampled_totals(documents: np.ndarray, values: np.ndarray, seed: int) -> np
 
 def with_intervals(metrics: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Each metric's value and the ends of its 95% interval, from its rows for ``resampled_totals``."""
-    columns = {}
+    columns: dict[str, np.ndarray] = {}
     for name, metric in metrics.items():
         low, high = np.percentile(metric[1:], (2.5, 97.5), axis=0)
         columns |= {name: metric[0], f"{name}_low": low, f"{name}_high": high}

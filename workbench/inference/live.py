@@ -1,10 +1,13 @@
 """Searching while a model runs: for generated text, and in a random share of the database."""
 
+from collections.abc import Collection
+
 import numpy as np
 
 from workbench.corpus.splitting import mix
 from workbench.database import ChunkDatabase, Search
 from workbench.database.retrieved import plain_text
+from workbench.inference.exclusion import Document, is_of
 
 _CANDIDATES_AT_ONCE = 1 << 15
 
@@ -20,7 +23,13 @@ def in_share(database: ChunkDatabase, ids: np.ndarray, share: float, seed: int) 
 
 
 def search_chunks(
-    search: Search, tokens: np.ndarray, mask: np.ndarray, k: int, share: float = 1.0, seed: int = 0
+    search: Search,
+    tokens: np.ndarray,
+    mask: np.ndarray,
+    k: int,
+    share: float = 1.0,
+    seed: int = 0,
+    excluded: Collection[Document] = (),
 ) -> np.ndarray:
     """The ids, (chunk, k), of the neighbors of these chunks; -1 where there are too few, or a chunk has no text."""
     database = search.database
@@ -33,7 +42,8 @@ def search_chunks(
         for start in range(0, len(asked), step):
             rows = asked[start : start + step]
             ids = search([texts[row] for row in rows], depth, queries=False)[1]  # Embedded as in the build.
-            for row, candidates, allowed in zip(rows, ids, in_share(database, ids, share, seed), strict=True):
+            usable = in_share(database, ids, share, seed) & ~is_of(database, ids, excluded)
+            for row, candidates, allowed in zip(rows, ids, usable, strict=True):
                 best = candidates[allowed][:k]
                 result[row, : len(best)] = best
                 if len(best) < k and depth < len(database) and candidates[-1] >= 0:

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from workbench import store
 from workbench.checkpoints import OpenedModel, open_model
 from workbench.checkpoints.history import History
 from workbench.corpus import Tokenizer
@@ -41,6 +42,23 @@ class Network(ABC):
 
     def __init__(self, module: Any, name: str, history: History) -> None:
         self.module, self.name, self.history = module, name, history
+
+    @property
+    def source(self) -> str:
+        """The hub name or the folder that it came from, if any."""
+        source = self.name.removeprefix("The model ")
+        return "a model in memory" if source.startswith("ModelConfig(") else source
+
+    @property
+    def cited(self) -> Any:
+        return store.cite(self.source)
+
+    @property
+    def fingerprint(self) -> str:
+        """A digest of the weights, whatever folder they came from, and of the way in which padding is treated."""
+        weights = (each.detach().cpu().reshape(-1) for each in self.module.state_dict().values())
+        digests = [store.fingerprint(each.view(torch.uint8).numpy()) for each in weights]
+        return store.fingerprint(digests, self.history.sees_padding)
 
     def tensor(self, values: Any) -> Tensor:
         return torch.as_tensor(np.array(values), device=next(self.module.parameters()).device)

@@ -17,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from workbench import store
 from workbench.analysis.seen import SeenLabels
 from workbench.database import ChunkDatabase
 from workbench.database.agreement import check_neighbor_count, neighbor_length
@@ -69,6 +70,10 @@ class Reader(ABC):
     def __init__(self, network: Network, database: ChunkDatabase) -> None:
         self.network, self.database, self.chunk_length = network, database, database.chunk_length
         self.seen = SeenLabels(network.history)
+
+    @property
+    def fingerprint(self) -> str:
+        return store.fingerprint(self.network.fingerprint, getattr(self, "template", None))
 
     def neighbor_count(self, asked: int | None) -> int:
         if asked is None:

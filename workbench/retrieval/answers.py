@@ -1,8 +1,11 @@
-"""A question's answers: the ways in which files spell them, and whether a text holds one."""
+"""A question's answers: the ways in which files spell them, whether a text holds one, and SQuAD's scores."""
 
 import ast
 import json
+import re
+import string
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -22,6 +25,7 @@ _NUMPY_PART = regex.compile(
 )
 _PATTERN_SIGNS = regex.compile(r"\\[bdsw]|\.[*+]|\S\|\S")
 _SHARE_OF_PATTERNS = 0.2
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
 def parse_printed(text: str) -> Any:
@@ -78,3 +82,18 @@ def pattern_matcher(answers: Sequence[str]) -> Callable[[str], bool]:
         except regex.error as error:
             raise InvalidValue(f"The answer {answer!r:.80} is no regular expression ({error}); correct it.") from None
     return lambda text: any(pattern.search(unicodedata.normalize("NFC", text)) for pattern in patterns)
+
+
+def _normal_words(text: str) -> list[str]:
+    """SQuAD's normal form: lower case, without ASCII punctuation or articles."""
+    return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split()
+
+
+def exact_match(prediction: str, answers: Sequence[str]) -> float:
+    return float(_normal_words(prediction) in map(_normal_words, answers))
+
+
+def token_f1(prediction: str, answers: Sequence[str]) -> float:
+    """SQuAD's F1 over words, for the answer that suits the prediction best."""
+    said, wanted = Counter(_normal_words(prediction)), [Counter(_normal_words(answer)) for answer in answers]
+    return max(2 * (said & each).total() / (said + each).total() if said or each else 1.0 for each in wanted)

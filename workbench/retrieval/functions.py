@@ -61,7 +61,7 @@ class FunctionRetriever(Retriever):
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function, self._takes_k = function, True
-        self.blocks, self.embeddings, self._state = ReturnedBlocks(), None, state_of(function)
+        self.blocks, self.embeddings = ReturnedBlocks(), None
         with suppress(ValueError):  # A compiled function has no signature.
             try:
                 inspect.signature(function).bind([], 1)
@@ -70,7 +70,7 @@ class FunctionRetriever(Retriever):
 
     @property
     def fingerprint(self) -> str:
-        return self._state
+        return state_of(self._function)
 
     def at_most(self, k: int) -> int:
         return k
@@ -88,7 +88,7 @@ class FunctionRetriever(Retriever):
         keys = [(each["text"], str(each.get("title") or ""), each.get("id")) for each in passages]
         rows = [self.blocks.row_of((text, title, None if name is None else str(name))) for text, title, name in keys]
         firsts = sorted({row: place for place, row in reversed(list(enumerate(rows)))}.values())[:k]
-        scores = [passages[place].get("score") for place in firsts]
+        scores: list[Any] = [passages[place].get("score") for place in firsts]
         # nDCG and the ensemble go by the scores. So scores that rise, such as distances, give way to the ranks.
         if not all(isinstance(score, numbers.Real) for score in scores) or not (np.diff(scores) <= 0).all():
             scores = [-float(rank) for rank in range(len(firsts))]
@@ -112,5 +112,7 @@ class FunctionRetriever(Retriever):
 
 
 def as_retrievers(given: Any) -> dict[str, Retriever]:
-    named = check_labelled("retrievers", given, (Retriever, Callable), "a Retriever, or a function of a list of queries")
+    named = check_labelled(
+        "retrievers", given, (Retriever, Callable), "a Retriever, or a function of a list of queries"
+    )
     return {label: each if isinstance(each, Retriever) else FunctionRetriever(each) for label, each in named.items()}

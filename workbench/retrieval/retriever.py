@@ -156,7 +156,10 @@ class Retriever:
         """Equal for retrievers that give the same results."""
         index, embedder = self._given
         state = [repr(index.setting), len(index)] if isinstance(index, LSHIndex) else state_of(index)
-        vectors = self.embeddings and [self.embeddings.fingerprint, self.embeddings.record["type"] == "own" and state_of(embedder)]
+        vectors = self.embeddings and [
+            self.embeddings.fingerprint,
+            self.embeddings.record["type"] == "own" and state_of(embedder),
+        ]
         return store.fingerprint(self.blocks.fingerprint, vectors, self._index.name, self._index.recall, state)
 
     def search_many(self, texts: Sequence[str], k: int = 10) -> Found:

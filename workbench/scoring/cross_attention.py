@@ -40,7 +40,7 @@ class CrossAttention(Method):
     def readable(self, model: CausalModel, scored: Text) -> Iterator[Readable]:
         return self._source.readable(model.tokenizer, scored)
 
-    def control(self) -> Method:
+    def control(self, model: CausalModel) -> Method:
         return self.replace(_is_control=True)
 
     def check(self, model: CausalModel) -> None:

@@ -147,8 +147,10 @@ class Datastore:
         opened = partial(CausalModel, model, tokenizer, window, stride, guesses=[text.tokenizer])
         loaded = opened(device)
         text.read_with(loaded.tokenizer)
-        plain, end = text.tokens(loaded.tokenizer), [loaded.tokenizer.eod_id] * (loaded.tokenizer.eod_id is not None)
-        tokens = Tokenized.of(np.append(plain[n], end) if text.has_end(n) else plain[n] for n in range(len(text)))
+        plain, end = text.tokens(loaded.tokenizer), loaded.tokenizer.eod_id
+        tokens = Tokenized.of(
+            np.append(plain[n], end) if end is not None and text.has_end(n) else plain[n] for n in range(len(text))
+        )
         if not (rows := int(_row_edges(tokens.edges)[-1])):
             raise InvalidValue("The corpus has no document of two tokens, so there is no key; give more text.")
         chosen, shards = _by_distance(index, rows, recall), -(-rows // _SHARD_ROWS)

@@ -68,7 +68,10 @@ class InContext(Method):
         self.num_neighbors, self.rerank = check_int("num_neighbors", num_neighbors), check_int("rerank", rerank, 0)
         if 0 < self.rerank < self.num_neighbors:
             raise InvalidValue(f"rerank={rerank} is below num_neighbors={num_neighbors}; give more candidates, or 0.")
-        self.ensemble, self.temperature = check_bool("ensemble", ensemble), check_float("temperature", temperature, 1e-9)
+        self.ensemble, self.temperature = (
+            check_bool("ensemble", ensemble),
+            check_float("temperature", temperature, 1e-9),
+        )
         self.passage_length, self.template = check_int("passage_length", passage_length), template
         split_template(template)
         if self.ensemble and self.num_neighbors > 1:
@@ -81,7 +84,7 @@ class InContext(Method):
     def readable(self, model: CausalModel, scored: Text) -> Iterator[Readable]:
         return self._source.readable(model.tokenizer, scored)
 
-    def control(self) -> Method | None:
+    def control(self, model: CausalModel) -> Method | None:
         """Random passages, which stay for a whole window. A function has none to draw from."""
         return self.replace(_is_control=True) if self._source.size else None
 
@@ -109,7 +112,9 @@ class InContext(Method):
             window.memo[key] = before + tokens[:room] + after, passage
         return window.memo[key]
 
-    def _read(self, window: Window, asked: Mapping[Prompt, Sequence[int]], keep: bool) -> Iterator[tuple[Prompt, np.ndarray, Tensor]]:
+    def _read(
+        self, window: Window, asked: Mapping[Prompt, Sequence[int]], keep: bool
+    ) -> Iterator[tuple[Prompt, np.ndarray, Tensor]]:
         """The log-probabilities at some rows, with each prompt. All rows that see the same text share one pass."""
         model, text, start = window.model, window.text, window.start
         lead = 0 if start else window.lead  # A start token stays first.
@@ -155,8 +160,8 @@ class InContext(Method):
         queries = [window.model.tokenizer.decode(window.text[max(at - self.query_length, lead) : at]) for at in new]
         searched = zip(new, *self._source.search(queries, self.rerank or count), strict=True)
         found = {at: _Choice(tuple(rows[rows >= 0].tolist()), scores[rows >= 0]) for at, scores, rows in searched}
-        for at, (rows, scores) in (self._reranked(window, found) if self.rerank else found).items():
-            memo[at] = _Choice(rows[:count], scores[:count])
+        for at, choice in (self._reranked(window, found) if self.rerank else found).items():
+            memo[at] = _Choice(choice.rows[:count], choice.scores[:count])
         return [memo[at] for at in times]
 
     def _passes(self, window: Window, choices: list[_Choice]) -> Iterator[tuple[np.ndarray, np.ndarray, Tensor]]:
@@ -166,7 +171,7 @@ class InContext(Method):
             prompts = [(each,) for each in choice.rows] if self.ensemble else [choice.rows]
             for member, prompt in enumerate(prompts or [()]):
                 asked[prompt][row].append(member)
-        if alone := np.array(list(asked.pop((), ())), np.int64).tolist():
+        if alone := list(asked.pop((), ())):
             places = np.array(alone) - window.first
             yield places, np.zeros_like(places), window.log_probs[places]
         for prompt, rows, log_probs in self._read(window, {k: list(v) for k, v in asked.items()}, window.keep):
@@ -193,7 +198,9 @@ class InContext(Method):
         assert mixed is not None
         return Prediction(mixed, self._evidence(window, choices, weights))
 
-    def _evidence(self, window: Window, choices: list[_Choice], weights: np.ndarray) -> Callable[[np.ndarray], Evidence]:
+    def _evidence(
+        self, window: Window, choices: list[_Choice], weights: np.ndarray
+    ) -> Callable[[np.ndarray], Evidence]:
         def passages(choice: _Choice, logs: np.ndarray) -> tuple[Passage, ...]:
             shares = np.exp(logs).tolist() if self.ensemble else [None] * len(logs)
             read = (self._passage(window, row)[1] for row in choice.rows)

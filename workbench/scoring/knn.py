@@ -17,7 +17,7 @@ _SHOWN_VOTERS = 2
 
 
 class KNNLM(Method):
-    """Mixes the model with the values of the nearest keys: ``weight × p_knn + (1 − weight) × p_model``.
+    """Mixes the model with the values of the nearest keys: ``weight * p_knn + (1 - weight) * p_model``.
 
     Args:
         store: A ``Datastore`` of the same model, or its folder.
@@ -39,7 +39,7 @@ class KNNLM(Method):
     def readable(self, model: CausalModel, scored: Text) -> Iterator[Readable]:
         yield Readable(self._store.tokenizer, [self._store.documents])
 
-    def control(self) -> Method:
+    def control(self, model: CausalModel) -> Method:
         return RandomVotes(token_sample(self._store.values), self.weight)
 
     def check(self, model: CausalModel) -> None:

@@ -35,6 +35,7 @@ class Passage(NamedTuple):
     continuation: str = ""
     source_dataset: str | None = None
     source_document: int | None = None
+    note: str = ""
 
 
 Evidence = list[tuple[Passage, ...]]
@@ -105,7 +106,7 @@ class Method:
             )
         return Prediction(result, lambda _targets: evidence)
 
-    def control(self) -> Method | None:
+    def control(self, model: CausalModel) -> Method | None:
         """The same method with random evidence, or None. A gain is measured against it if it beats the model alone."""
         return None
 
@@ -121,7 +122,9 @@ class Method:
     @property
     def fingerprint(self) -> str:
         """Equal for methods that predict alike. If a method's state cannot be read, it equals no other."""
-        return state_of([type(self), vars(self) | {"corpus": self.corpus and Text(self.corpus).fingerprint, "tuned_on": None}])
+        # Stored results pickle as their paths, so their own fingerprints stand for them.
+        held = {name: getattr(value, "database", value) for name, value in vars(self).items() if name != "tuned_on"}
+        return state_of([type(self), {name: getattr(value, "fingerprint", value) for name, value in held.items()}])
 
     def replace(self, **settings: Any) -> Self:
         changed = copy.copy(self)

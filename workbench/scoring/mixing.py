@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from workbench.retrieval.blocks import sample_rows
 from workbench.scoring.method import Method, Prediction
 from workbench.scoring.model import Window
 
-WEIGHTS = (0, 0.001, 0.002, 0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.125, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.5)
-WEIGHTS += (0.6, 0.7, 0.8, 0.9, 0.95)  # type: ignore[assignment]
+WEIGHTS = (0.0, 0.001, 0.002, 0.005, 0.01, 0.02, 0.035, *(step / 40 for step in range(2, 39)))
 _COUNTED_TOKENS = 1 << 22
 
 
@@ -27,7 +27,7 @@ class Votes:
         return np.bincount(self.rows, self.shares * (self.tokens == targets[self.rows]), len(targets))
 
     def mixed_into(self, log_probs: Tensor, weights: np.ndarray) -> Tensor:
-        """``weight × votes + (1 − weight) × model``, with a weight for each row, which is 0 for one without votes."""
+        """``weight * votes + (1 - weight) * model``, with a weight for each row, which is 0 for one without votes."""
         places, owner = np.unique(self.rows * log_probs.shape[1] + self.tokens, return_inverse=True)
         added = log_probs.new_tensor(np.bincount(owner, self.shares * weights[self.rows], len(places))).log()
         mixed = log_probs + log_probs.new_tensor(1 - weights).log()[:, None]
@@ -42,11 +42,10 @@ def mixed_losses(own_losses: np.ndarray, voted: np.ndarray, weights: np.ndarray)
         return np.asarray(-np.logaddexp(np.log1p(-weights) - own_losses, np.log(weights * voted)))
 
 
-def token_sample(tokens: np.ndarray) -> np.ndarray:
-    """All of the tokens, or a few million from random places."""
-    if len(tokens) <= _COUNTED_TOKENS:
-        return np.asarray(tokens)
-    return np.asarray(tokens[np.sort(np.random.default_rng(0).integers(len(tokens), size=_COUNTED_TOKENS))])
+def token_sample(values: np.ndarray, total: int | None = None) -> np.ndarray:
+    """The values at a few million random places, or all. If they are one part of a ``total``, that part's share."""
+    count = _COUNTED_TOKENS * len(values) // (total or len(values))
+    return np.asarray(values[sample_rows(len(values), count, 0)])
 
 
 class RandomVotes(Method):

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from workbench import store
@@ -60,9 +59,7 @@ class CausalModel:
         self.check_stride(self.stride)
         marked = found.backend.encode(found.decode([found.vocab_size // 2]) + " a")
         self.lead: list[int] = marked.ids[: [*marked.special_tokens_mask, 0].index(0)]  # The start token, if any.
-        source = opened.name.removeprefix("The model ")
-        source = "a model in memory" if source.startswith("ModelConfig(") else source
-        self.label, self.cited = store.short_name(source), store.cite(source)
+        self.label, self.cited = store.short_name(self.network.source), self.network.cited
         self._caches: list[tuple[Hashable, np.ndarray, Any]] = []
 
     def check_stride(self, stride: int) -> None:
@@ -71,10 +68,7 @@ class CausalModel:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """A digest of the weights and the vocabulary, whatever the folder or the device that they came from."""
-        weights = self.network.module.state_dict().values()
-        digests = [store.fingerprint(each.detach().cpu().reshape(-1).view(torch.uint8).numpy()) for each in weights]
-        return store.fingerprint(digests, self.tokenizer.fingerprint, self.lead)
+        return store.fingerprint(self.network.fingerprint, self.tokenizer.fingerprint, self.lead)
 
     def log_probs(self, tokens: Sequence[int] | np.ndarray) -> Tensor:
         """The log-probability of each token of the vocabulary after ``tokens``, of which the last window is read."""

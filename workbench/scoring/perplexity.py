@@ -21,7 +21,7 @@ from workbench.scoring.text import Text
 
 _STEP_TOKENS, _MOST_STEPS = 1024, 2000
 _EVIDENCE_TYPES = {"method": str, "document": int, "start": int, "end": int} | dict(
-    zip(Passage._fields, (str, str, float, str, str, "Int64"), strict=True)
+    zip(Passage._fields, (str, str, float, str, str, "Int64", str), strict=True)
 )
 
 
@@ -72,7 +72,7 @@ class Session:
         self.model = CausalModel(model, tokenizer, window, stride, device, guesses)
         for method in methods.values():
             method.check(self.model)
-        self._controls = {name: control for name, method in methods.items() if (control := method.control())}
+        self._controls = {name: control for name, method in methods.items() if (control := method.control(self.model))}
         self.text.read_with(self.model.tokenizer)
         self._tokens = self.text.tokens(self.model.tokenizer)
         self._lengths = np.diff(self._tokens.edges) + len(self.model.lead)
@@ -162,7 +162,9 @@ class Session:
         return parameters, inputs | {f"the method {name!r}": each.fingerprint for name, each in self.methods.items()}
 
     def run(self, out: store.StrPath | None, overwrite: bool) -> Scores:
-        return Scores(Work(KIND, "Scoring", len(self._steps), self._score, self._finish, self._identity).run(out, overwrite))
+        return Scores(
+            Work(KIND, "Scoring", len(self._steps), self._score, self._finish, self._identity).run(out, overwrite)
+        )
 
 
 def scores_tables(

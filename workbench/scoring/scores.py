@@ -134,7 +134,9 @@ class Scores:
 
         return plot_scores(self, metric, ax, against)
 
-    def browse(self, method: str | None = None, document: int | None = None, *, against: str | None = None) -> TokenView:
+    def browse(
+        self, method: str | None = None, document: int | None = None, *, against: str | None = None
+    ) -> TokenView:
         """A widget that shades each token by its gain, and shows the evidence for the token that you point at.
 
         It starts at ``method`` and ``document``, by default the first ones. ``against`` names a control.

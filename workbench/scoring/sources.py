@@ -1,4 +1,4 @@
-"""Where passages come from: a Retro folder, a ``Retriever`` or a function. They are text, so any model can read them."""
+"""Where passages come from: a Retro folder, a ``Retriever`` or a function. As text, they suit any model."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -90,16 +90,22 @@ class RetrieverSource(Source):
     def __init__(self, retriever: Retriever) -> None:
         self._retriever, self._blocks = retriever, retriever.blocks
         self.size = None if isinstance(self._blocks, ReturnedBlocks) else len(self._blocks)
+        # A function's state is read before it runs, which may fill its caches.
+        self._state, self._probed = None if self.size else retriever.fingerprint, ""
 
     @property
     def fingerprint(self) -> str:
-        return self._retriever.fingerprint
+        """A function's state may not show what it searches, so its answers for the scored text count too."""
+        return store.fingerprint(self._state or self._retriever.fingerprint, self._probed)
 
     def _search(self, queries: list[str], k: int, questions: bool) -> Found:
         return self._retriever.search_many(queries, k)
 
     def passages(self, rows: np.ndarray) -> list[Passage]:
-        titles, numbers = self._blocks.titles(rows) or [""] * len(rows), rows.tolist() if self.size else [None] * len(rows)
+        titles, numbers = (
+            self._blocks.titles(rows) or [""] * len(rows),
+            rows.tolist() if self.size else [None] * len(rows),
+        )
         columns = zip(self._blocks.texts(rows), titles, numbers, strict=True)
         return [Passage(text, title, source_document=number) for text, title, number in columns]
 
@@ -109,7 +115,9 @@ class RetrieverSource(Source):
         for number in range(len(tokens)):
             pieces = np.split(tokens[number], range(_PROBE_TOKENS, len(tokens[number]), _PROBE_TOKENS))
             rows |= set(self.search(list(map(tokenizer.decode, pieces)), _PROBE_DEPTH)[1].flat)
-        return np.array(sorted(rows - {-1}), np.int64)
+        found = np.array(sorted(rows - {-1}), np.int64)
+        self._probed = store.fingerprint(sorted(self._blocks.texts(found)))
+        return found
 
     def readable(self, tokenizer: Tokenizer, scored: Text) -> Iterator[Readable]:
         rows = self._reachable(tokenizer, scored) if self.size is None else np.arange(self.size)

@@ -1,4 +1,4 @@
-"""An evaluation's tables as plots, with their 95% intervals."""
+"""The tables of an evaluation and of scores as plots, with their 95% intervals."""
 
 import textwrap
 from typing import Any
@@ -9,6 +9,7 @@ from matplotlib.ticker import MaxNLocator, NullLocator
 
 from workbench.errors import InvalidValue, check_choice
 from workbench.inference.evaluation import Evaluation
+from workbench.scoring.scores import Scores
 from workbench.views.axes import label_axes, new_axes
 
 _AXES = {
@@ -73,27 +74,53 @@ def _by_variant(ax: Any, table: pd.DataFrame, summary: pd.DataFrame, by: str, me
     ax.set_xticks(x, [f"{value:,}" for value in x])
 
 
-def plot_evaluation(evaluation: Evaluation, by: str, metric: str, ax: Any) -> Any:
-    table = getattr(evaluation, f"by_{check_choice('by', by, _AXES)}")()
+def plot_evaluation(evaluation: Evaluation, by: str, metric: str, ax: Any, against: str | None) -> Any:
+    table = getattr(evaluation, f"by_{check_choice('by', by, _AXES)}")(against=against)
     if check_choice("metric", metric, [*_METRICS, "gain"]) not in table:
         raise InvalidValue(f"metric={metric!r} is not known by {by}; use 'loss'.")
     ax = new_axes(ax, 7.5, 4)
     if table.index.nlevels == 2:
         _by_condition(ax, table, by, metric)
     else:
-        _by_variant(ax, table, evaluation.summary(), by, metric)
-    against = table["against"].iloc[0]
+        _by_variant(ax, table, evaluation.summary(against), by, metric)
+    control = table["against"].iloc[0]
     counted = f" (over {evaluation.overlap_neighbors} neighbors), their documents and tokens"
-    measure = _METRICS.get(metric, f"Gain over {_CONDITIONS[against.split()[0]][0]} (nats)")
+    measure = _METRICS.get(metric, f"Gain over {_CONDITIONS[control.split()[0]][0]} (nats)")
     label_axes(ax, _AXES[by] + (counted if by == "overlap" else ""), measure)
     ax.grid(axis="y", alpha=0.25)
-    notes = [f"Control: {_CONDITIONS.get(against, (against,))[0]}."]
+    notes = [f"Control: {_CONDITIONS.get(control, (control,))[0]}."]
     if len(evaluation.left_out):
         notes.append(f"{len(evaluation.left_out):,} seen documents are left out.")
+    if evaluation.excluded:
+        notes.append(f"{len(evaluation.excluded):,} documents of the database are excluded.")
     if (seen := evaluation.chunks["seen"].sum()) > 0:
         notes.append(f"{seen:,} of the chunks are seen text.")
     if table[f"{metric}_low"].isna().any():
         notes.append("Groups with too little text have no point.")
     ax.set_title(textwrap.fill(" ".join(notes), 100), loc="left", fontsize="small", pad=22)
     ax.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1), ncols=4, borderaxespad=0.2, fontsize="small")
+    return ax
+
+
+def plot_scores(scores: Scores, metric: str, ax: Any, against: Any) -> Any:
+    measures = _METRICS | {"word_perplexity": "Perplexity per word", "gain": "Gain (nats per token)"}
+    measures["gain_bits_per_byte"] = "Gain (bits per byte)"
+    table, is_gain = scores.summary(against), check_choice("metric", metric, measures).startswith("gain")
+    if is_gain and scores.methods and table.loc["none", "against"] == "none":
+        table = table.drop("none")
+    ax, places = new_axes(ax, 7.5, 1.3 + 0.45 * len(table)), np.arange(len(table))
+    ax.axvline(0 if is_gain else table.loc["none", metric], color=_CONDITIONS["off"][1], linestyle="--")
+    ax.plot(table[metric], places, "o", color=_CONDITIONS["on"][1])
+    ax.hlines(places, table[f"{metric}_low"], table[f"{metric}_high"], color=_CONDITIONS["on"][1])
+    labels = [f"{name}\nagainst {control}" if is_gain else name for name, control in table["against"].items()]
+    ax.set_yticks(places, labels, parse_math=False)
+    label_axes(ax, measures[metric], ylim=(len(table) - 0.5, -0.5))
+    ax.grid(axis="x", alpha=0.25)
+    notes = [f"{table['documents'].iloc[0]:,} documents, {table['tokens'].iloc[0]:,} tokens."]
+    notes.append("Too few for intervals." if table[f"{metric}_low"].isna().all() else "Lines are 95% intervals.")
+    if len(scores.left_out):
+        notes.append(f"{len(scores.left_out):,} seen documents are left out.")
+    if seen := (scores.documents["seen"] != "").sum():
+        notes.append(f"{seen:,} of the documents are seen text.")
+    ax.set_title(textwrap.fill(" ".join(notes), 90), loc="left", fontsize="small")
     return ax

@@ -125,7 +125,9 @@ class ExplainBrowser(NeighborBrowser):
         return self._explain(self.template, self.data_key, self.sample_id, self.num_neighbors, edits)
 
     def _evaluate_split(self, template: str | None, data_key: str, count: int) -> Evaluation:
-        experiment = Experiment(self._reader_for(template), self._database.split(data_key), count, 0)
+        experiment = Experiment(
+            self._reader_for(template), self._retro.searcher, self._database.split(data_key), count, 0
+        )
         limit = _RANKED_PROMPTS if self._in_context else _RANKED_CHUNKS
         # If all the text is seen, it is ranked anyway, because each page labels seen text.
         fair = experiment.choose(limit, allow_seen=False)

@@ -1,5 +1,7 @@
 """An explanation's tokens as markup: shaded by what retrieval did, and tied to the tokens that they attended to."""
 
+from typing import Any
+
 import numpy as np
 
 from workbench.database.overlap import shared_tokens
@@ -21,16 +23,20 @@ def gain_pill(label: str, gain: float, kind: str) -> str:
     return pill(label, f"{kind} {_tint(gain)}")
 
 
+def shading_legend(subject: str, *more: str) -> str:
+    colors = gain_pill("lowered", 1, ""), note("or"), gain_pill("raised", -1, "")
+    return heading(note(subject), *colors, note(f"the loss; full colour is {_FULL_SHADE:g} nats."), *more)
+
+
 def legend() -> str:
-    return heading(
-        note("Retrieval"),
-        gain_pill("lowered", 1, ""),
-        note("or"),
-        gain_pill("raised", -1, ""),
-        note(f"the loss; full colour is {_FULL_SHADE:g} nats."),
-        span("wb-live-only", note("Point at a token to see what it attended to.")),
-        note("Shared runs are underlined."),
-    )
+    hint = span("wb-live-only", note("Point at a token to see what it attended to."))
+    return shading_legend("Retrieval", hint, note("Shared runs are underlined."))
+
+
+def shaded_token(piece: str, gain: float, tip: str, lights: str | None, **attributes: Any) -> str:
+    """Pointing at it lights the elements that are lit by ``lights``."""
+    classes, style = f"{'wb-token' if lights else ''} {_tint(gain)}", f"--shade:{min(abs(gain) / _FULL_SHADE, 1):.2f}"
+    return span(classes, piece, style=style, title=tip, data_lights=lights, **attributes)
 
 
 def losses(explanation: Explanation, rows: np.ndarray, kind: str) -> str:
@@ -61,10 +67,8 @@ def shaded_chunk(explanation: Explanation, chunk: int, *, pointable: bool) -> st
     spans = []
     for row, piece in enumerate(pieces, first):
         on, off = float(explanation.loss_on[row]), float(explanation.loss_off[row])
-        classes = f"{'wb-token' if pointable else ''} {_tint(off - on)}"
-        style = f"--shade:{min(abs(off - on) / _FULL_SHADE, 1):.2f}"
         tip = f"loss {on:.2f} with retrieval, {off:.2f} without"
-        spans.append(span(classes, piece, style=style, title=tip, data_lights=f"row{row}" if pointable else None))
+        spans.append(shaded_token(piece, off - on, tip, f"row{row}" if pointable else None))
     return join(spans)
 
 

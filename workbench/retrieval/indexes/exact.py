@@ -110,7 +110,13 @@ class RecallTest:
 
     @classmethod
     def of_own_rows(
-        cls, vectors: Matrix, documents: Documents | None, seed: int, k: int = 10, count: int = 500, by_distance: bool = False
+        cls,
+        vectors: Matrix,
+        documents: Documents | None,
+        seed: int,
+        k: int = 10,
+        count: int = 500,
+        by_distance: bool = False,
     ) -> Self:
         """Take a sample of the vectors as the queries. A query may not find itself, or a row of its own group."""
         sample = sample_rows(len(vectors), count, seed)
