@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from tests.models.tiny import tiny_config, tiny_model, tokens
 from workbench.errors import WorkbenchError
 from workbench.models import Cache, build_model, initial_tensor, resize_positions, tensor_specs
-from workbench.models.layers import rotate, rotation
+from workbench.models.positions import rotate, rotation
 
 POSITIONS = pytest.mark.parametrize("positions", ["learned", "rotary"])
 

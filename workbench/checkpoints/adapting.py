@@ -1,7 +1,7 @@
 """Starting a model of one kind from the weights of another."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 
 from workbench import store
 from workbench.checkpoints.formats import open_checkpoint
+from workbench.checkpoints.huggingface.encoders import own_encoder
 from workbench.checkpoints.source import CheckpointInfo, Source
 from workbench.errors import InvalidValue, check_int
 from workbench.models import ModelConfig
@@ -18,13 +19,20 @@ _RETRO = ("chunk_length", "num_neighbors", "neighbor_chunks", "retro_layers", "e
 _BIENCODER = ("tower", "shared_towers", "pooling", "projection", "normalize")
 
 
-def _name_without_tower(name: str) -> str:
+def _name_without_tower(stored_as: Callable[[str], str], name: str) -> str:
     """Return the name that a bi-encoder's weight has in a BERT."""
     name = name.partition(".")[2]
-    return "embedding.words.weight" if name == "words.weight" else name
+    return stored_as("embedding.words.weight" if name == "words.weight" else name)
 
 
-def _adapt(base: Source, config: ModelConfig, free: Collection[str], settings: dict[str, Any], seed: int) -> Source:
+def _adapt(
+    base: Source,
+    config: ModelConfig,
+    free: Collection[str],
+    settings: dict[str, Any],
+    seed: int,
+    old_name: Callable[[str], str] = str,
+) -> Source:
     """Return ``base`` as a model of ``config``. Of the user's ``settings``, only those in ``free`` may change it."""
     changed = config.replace(**settings)
     for name in settings:
@@ -33,11 +41,11 @@ def _adapt(base: Source, config: ModelConfig, free: Collection[str], settings: d
                 f"{name}={settings[name]!r} would not fit the weights in {base.path}; choose from {', '.join(free)}."
             )
     info = CheckpointInfo(changed, megatron=base.info.megatron)
-    source = base.as_model(info, check_int("seed", seed, 0), _name_without_tower if config.kind == "biencoder" else str)
+    source = base.as_model(info, check_int("seed", seed, 0), old_name)
     for layer in changed.cross_layers:  # With a zero output projection, the neighbors change nothing until training.
         pieces = source.pieces[f"layers.{layer - 1}.cross_attention.out.weight"]
         pieces[0] = dataclasses.replace(pieces[0], read=partial(torch.zeros, pieces[0].sizes, dtype=pieces[0].dtype))
-    return source.replace(reopen=partial(_adapt, base, changed, free, {}, seed))
+    return source.replace(reopen=partial(_adapt, base, changed, free, {}, seed, old_name))
 
 
 def retrofit(source: store.StrPath | Source, *, seed: int = 0, **settings: Any) -> Source:
@@ -67,10 +75,13 @@ def as_biencoder(source: store.StrPath | Source, *, seed: int = 0, **settings: A
         settings: ``ModelConfig``'s settings for bi-encoders, dropout and initialization, such as ``pooling="mean"``.
     """
     base = open_checkpoint(source)
-    if base.config.kind != "bert" or base.config.huggingface is not None:
+    encoder = own_encoder(base.config) if base.config.huggingface else None
+    if base.config.kind != "bert" or (base.config.huggingface and not encoder):
         what = "an architecture that only transformers runs" if base.config.huggingface else repr(base.config.kind)
         raise InvalidValue(
-            f"{base.path} holds {what}; start a bi-encoder from BERT, RoBERTa, MiniLM or one of your masked-LM runs."
+            f"{base.path} holds {what}; start a bi-encoder from BERT, RoBERTa, MiniLM, DistilBERT, MPNet or one of "
+            "your masked-LM runs."
         )
-    config = base.config.replace(kind="biencoder", binary_head=False, head_activation=None)
-    return _adapt(base, config, _BIENCODER, {"normalize": None, **settings}, seed)
+    config, stored_as = encoder or (base.config.replace(kind="biencoder", binary_head=False, head_activation=None), str)
+    old_name = partial(_name_without_tower, stored_as)
+    return _adapt(base, config, _BIENCODER, {"normalize": None, **settings}, seed, old_name)

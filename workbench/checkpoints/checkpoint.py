@@ -10,6 +10,7 @@ from workbench import store
 from workbench.checkpoints.comparison import Verification, compare_tensor
 from workbench.checkpoints.formats import open_checkpoint
 from workbench.checkpoints.loading import with_vocabulary
+from workbench.checkpoints.megatron import usage
 from workbench.checkpoints.source import HasSource, Source
 from workbench.errors import InvalidValue
 from workbench.store import StrPath
@@ -55,6 +56,8 @@ class Checkpoint(HasSource):
         self.iteration = opened.info.step
         self.counters = dict(opened.info.counters)
         self.args = dict(opened.info.megatron)  # Megatron's arguments, if it came from there.
+        # For a Megatron checkpoint: the versions that load it, and the flags that they need besides --load.
+        self.megatron_versions, self.megatron_flags = usage.versions(opened), usage.flags(opened)
         self.dtype = opened.dtype()
         self.num_parameters = sum(math.prod(spec.shape) for spec in opened.specs.values())
         self.resumable = opened.info.state is not None  # Otherwise training can only start anew from its weights.
@@ -147,7 +150,7 @@ class Checkpoint(HasSource):
             f"Checkpoint(format={self.format!r}, kind={self.config.kind!r}, parameters={self.num_parameters:_}, "
             f"tp={self.layout.tp}, pp={self.layout.pp}, iteration={self.iteration}, "
             f"{'resumable' if self.resumable else 'weights only'})"
-        )
+        ) + (f"\nLoads in {self.megatron_versions}.\nFlags: {self.megatron_flags}" if self.megatron_versions else "")
 
     def _repr_html_(self) -> str:
         from workbench.views.checkpoint import summary_html

@@ -61,7 +61,7 @@ def _outputs(source: Source, config: ModelConfig, tokens: int, dtype: torch.dtyp
     # The conversion has already refused these faults, or warned about them.
     model = load_model(source.replace(unexpected=(), fresh=(), replicas=()), dtype, device=device).float()
     generator, chunk = torch.Generator().manual_seed(0), config.chunk_length or 2
-    length = min(2 * chunk if config.kind == "retro" else 16, config.max_positions or 1 << 30)
+    length = min(2 * chunk if config.kind == "retro" else 16, config.context_length or 1 << 30)
     ids = torch.randint(tokens, (2, length), generator=generator).to(device)
     extra: dict[str, Any] = {}
     if config.kind == "retro":

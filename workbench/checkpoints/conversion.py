@@ -25,7 +25,7 @@ from workbench.launch import progress, resolve_device
 def convert(
     source: store.StrPath | Source,
     out: store.StrPath,
-    format: str = "megatron",
+    format: str | None = None,
     tp: int | None = None,
     pp: int | None = None,
     *,
@@ -46,21 +46,23 @@ def convert(
     Args:
         source: A checkpoint of any format, a run (for its last checkpoint) or a hub name. It is never changed.
         out: The folder to write.
-        format: "megatron", "huggingface" or "workbench".
+        format: "megatron-core" for today's Megatron, "megatron" for its older form with a file for each rank,
+            "huggingface" or "workbench". With None, a Megatron source keeps its form. Any other gets "megatron-core"
+            if it is a GPT, and "megatron" if not.
         tp: The tensor-parallel size of the result. None keeps the source's.
         pp: The pipeline-parallel size of the result. None keeps the source's.
         true_vocab_size: The number of tokens without padding, which a Megatron checkpoint does not record. It is
             needed to pad the vocabulary for the new layout.
         vocab_file: A vocab.json, vocab.txt or tokenizer.json to count ``true_vocab_size`` from.
         dtype: The type of the weights. None keeps the source's.
-        core: Whether to write Megatron Core's tensor names.
+        core: Whether ``format="megatron"`` writes Megatron Core's tensor names. A model that needs them gets them.
         optimizer: Whether to keep the optimizer state. That is possible only from "workbench" to "workbench".
         checking: With False, unexpected tensors, missing tensors and unequal replicas give a warning, not an error.
         verify: Whether to compare the result's tensors and logits with the source's, before anything is replaced.
         device: Where ``verify`` computes the logits: "cpu", "cuda" or "auto".
         overwrite: Whether to replace an earlier conversion in ``out`` that had other settings.
     """
-    format, root = check_choice("format", format, FORMATS), store.as_path("out", out)
+    root, core = store.as_path("out", out), check_bool("core", core)
     checking, verify = check_bool("checking", checking), check_bool("verify", verify)
     device = resolve_device(device)
     vocabulary = None if vocab_file is None else store.as_path("vocab_file", vocab_file)
@@ -68,15 +70,17 @@ def convert(
     _check_destination(opened, root)
     if not check_bool("optimizer", optimizer):
         opened = opened.without_optimizer()
-    writer_class = FORMATS[format].writer
+    if format is None:
+        format, core = _default_format(opened, core)
+    writer_class = FORMATS[check_choice("format", format, FORMATS)].writer
     layout = opened.info.layout if writer_class.has_layout else {}
     target = Target(
         check_int("tp", layout.get("tp", 1) if tp is None else tp),
         check_int("pp", layout.get("pp", 1) if pp is None else pp),
         None if dtype is None else parse_dtype(dtype),
-        check_bool("core", core),
+        core,
     )
-    if target.core and format != "megatron":
+    if target.core and not format.startswith("megatron"):
         raise InvalidValue(f"core=True chooses Megatron Core's names, so it needs format='megatron', not {format!r}.")
     config = with_vocabulary(opened, true_vocab_size, vocabulary)
     writer = writer_class(opened, config, target)
@@ -95,6 +99,13 @@ def convert(
     if verify:  # A conversion that had already finished is verified in place.
         result.verification = verification or verify_conversion(writer, result.source, device)
     return result
+
+
+def _default_format(source: Source, core: bool) -> tuple[str, bool]:
+    """Return the format to write, and whether files for each rank get Megatron Core's tensor names."""
+    if source.format == "megatron":
+        return "megatron", core or source.megatron_names != "nested"
+    return "megatron-core" if source.config.kind == "gpt" and not core else "megatron", core
 
 
 def _any_inside(paths: set[Path], places: set[Path]) -> bool:
@@ -148,9 +159,8 @@ def _notes(source: Source, writer: Writer, format: str) -> list[str]:
 
 def _tokenizer_files(source: Source, vocabulary: Path | None) -> dict[str, Path]:
     """Map the name of each tokenizer file in the result to the file that is copied there."""
-    if source.tokenizer is not None:
-        found = {file.name: file for file in tokenizer_files(source.tokenizer)}
-    elif vocabulary is None:
+    own = {file.name: file for file in tokenizer_files(source.tokenizer or source.root)}
+    if source.tokenizer is not None or vocabulary is None:
         found = {}
     elif vocabulary.name == "tokenizer.json":
         found = {name: vocabulary.with_name(name) for name in ("tokenizer.json", "tokenizer_config.json")}
@@ -159,7 +169,7 @@ def _tokenizer_files(source: Source, vocabulary: Path | None) -> dict[str, Path]
         found = {"vocab.json": vocabulary, "merges.txt": merges} if merges != vocabulary and merges.exists() else {}
     else:  # Given only a vocab.txt, transformers lowercases the text, which is wrong for a cased model.
         found = {} if source.info.megatron.get("tokenizer_type") == "BertWordPieceCase" else {"vocab.txt": vocabulary}
-    return {name: file for name, file in found.items() if file.is_file()}
+    return own | {name: file for name, file in found.items() if file.is_file()}
 
 
 def _write(

@@ -16,8 +16,15 @@ from workbench import store
 from workbench.checkpoints.pieces import Piece
 from workbench.errors import Damaged, InvalidValue, WorkbenchError
 
-_VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "sentencepiece.bpe.model", "spiece.model")
-_OTHER_TOKENIZER_FILES = ("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+GENERATION = "generation_config.json"
+_VOCABULARIES = (
+    *("tokenizer.json", "vocab.json", "vocab.txt"),
+    *("sentencepiece.bpe.model", "spiece.model", "tokenizer.model"),
+)
+_OTHER_TOKENIZER_FILES = (
+    *("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", GENERATION),
+)
 _WRITE_BYTES = 1 << 17
 
 
@@ -58,6 +65,7 @@ def tokenizer_folder(folder: Path) -> Path | None:
 
 
 def tokenizer_files(folder: Path) -> list[Path]:
+    """The files that go wherever the weights go: the tokenizer, its chat template and the generation settings."""
     return [folder / name for name in (*_VOCABULARIES, *_OTHER_TOKENIZER_FILES) if (folder / name).is_file()]
 
 

@@ -16,7 +16,7 @@ from workbench.checkpoints.huggingface.read import is_huggingface, read_huggingf
 from workbench.checkpoints.huggingface.write import HuggingFaceWriter
 from workbench.checkpoints.megatron.read import read_megatron
 from workbench.checkpoints.megatron.shards import TRACKER, is_megatron
-from workbench.checkpoints.megatron.write import MegatronWriter, check_not_trained_since
+from workbench.checkpoints.megatron.write import DistributedWriter, MegatronWriter, check_not_trained_since
 from workbench.checkpoints.source import Source, listed, unwrapped
 from workbench.checkpoints.writer import Writer
 from workbench.errors import InvalidValue, NotFound
@@ -36,6 +36,7 @@ class Format:
 # A folder is read by the first format that recognizes it.
 FORMATS = {
     "megatron": Format(TRACKER, is_megatron, read_megatron, MegatronWriter, check_not_trained_since),
+    "megatron-core": Format(TRACKER, is_megatron, read_megatron, DistributedWriter, check_not_trained_since),
     "huggingface": Format("config.json", is_huggingface, read_huggingface, HuggingFaceWriter),
     "workbench": Format(
         store.MANIFEST, native.is_native, native.read_native, native.NativeWriter, native.check_not_trained
@@ -68,15 +69,15 @@ def open_checkpoint(source: store.StrPath | Source) -> Source:
         return format.read(path)
     if store.is_result(path):  # It is unfinished, damaged or of another kind, and the error says which.
         return native.read_native(path)
-    markers = " or ".join(f"{format.marker} ({name})" for name, format in FORMATS.items())
+    markers = " or ".join(f"{format.marker} ({name})" for name, format in FORMATS.items() if "-" not in name)
     remedy = f"Did you mean {listed(nearby, 3)}?" if (nearby := _nearby(path)) else "Give the folder that has one."
     raise NotFound(f"{path} holds no checkpoint: it has no {markers}. {remedy}")
 
 
 def locate(source: store.StrPath) -> Path:
     """Return the folder of a path, or download a hub model. A name that could be either is taken as a path."""
-    named = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source)
-    if named and not Path(source).exists() and not ("/" in named[0] and Path(source).parent.is_dir()):
+    named = isinstance(source, str) and re.fullmatch(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(@\w[\w./-]*)?", source)
+    if named and not Path(source).exists() and not ("/" in named[1] and Path(named[1]).parent.is_dir()):
         return model_folder(named[0])
     return store.as_path("source", source)
 

@@ -8,6 +8,7 @@ import re
 import warnings
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 from typing import IO, Any
 
 import numpy as np
@@ -36,11 +37,19 @@ _STAND_INS = [
         for module in ("model.enums", "core.enums", "legacy.model.enums", "core.transformer.enums")
         for name in ("ModelType", "AttnMaskType", "AttnType", "AttnBackend", "LayerType")
     ),
+    *(
+        f"megatron.core.transformer.enums.{name}"
+        for name in ("InferenceCudaGraphScope", "CudaGraphScope", "CudaGraphModule")
+    ),
+    *(f"megatron.core.rerun_state_machine.Rerun{name}" for name in ("Mode", "State", "Diagnostic")),
+    "megatron.core.optimizer.optimizer_config.OptimizerConfig",
+    *("signal.Signals", "torch._C.Generator", "pathlib.PosixPath", "pathlib._local.PosixPath"),
     *(f"{root}fp16.loss_scaler.{name}" for root in ("", "megatron.") for name in ("LossScaler", "DynamicLossScaler")),
 ]
 _RECONSTRUCT = np.empty(0).__reduce__()[0]
 _ALLOWED: list[Any] = [
     argparse.Namespace,
+    SimpleNamespace,
     np.ndarray,
     np.dtype,
     np.dtypes.UInt32DType,  # The state of NumPy's random generator.
@@ -49,9 +58,10 @@ _ALLOWED: list[Any] = [
     *((StandIn, name) for name in _STAND_INS),
 ]
 _RECORDS = ("torch.serialization._get_layout", "pathlib.PosixPath", "pathlib._local.PosixPath", "pathlib.WindowsPath")
+_RECORD_MODULES = ("torch.distributed.checkpoint.", "megatron.core.dist_checkpointing.strategies.torch.MCore")
 
 
-def load_torch_file(file: Path, content: IO[bytes] | None = None) -> Any:
+def load_torch_file(file: Path, content: IO[bytes] | None = None, device: str = "cpu") -> Any:
     """Load what ``torch.save`` wrote to ``file``, or to its part ``content``. A zip file is memory-mapped."""
     # safe_globals removes its entries on exit, so those that the user has already allowed are not passed to it.
     allowed = [entry for entry in _ALLOWED if entry not in torch.serialization.get_safe_globals()]
@@ -63,11 +73,22 @@ def load_torch_file(file: Path, content: IO[bytes] | None = None) -> Any:
                     if entry.filename.endswith("/data.pkl") and entry.CRC:  # torch.save can be told to write no CRC.
                         archive.read(entry)
         try:
-            return torch.load(content or file, map_location="cpu", weights_only=True, mmap=mapped)
+            return torch.load(content or file, map_location=device, weights_only=True, mmap=mapped)
         except pickle.UnpicklingError as error:
             if named := re.search(r"GLOBAL (\S+)", str(error)):
                 raise refuse_name(file, named[1]) from None
             raise ValueError("it is not a pickle of tensors") from None
+
+
+def map_archived_tensor(file: Path, archive: np.ndarray) -> torch.Tensor:
+    """Return the tensor that ``torch.save`` wrote as the bytes ``archive`` of ``file``, as a view of these bytes."""
+    import pyarrow as pa
+
+    layout = load_torch_file(file, pa.BufferReader(archive), "meta")
+    storage = layout.untyped_storage()
+    start = storage._checkpoint_offset  # noqa: SLF001 - torch's notes on serialization document it
+    values = torch.frombuffer(archive[start : start + storage.nbytes()], dtype=layout.dtype)
+    return values.as_strided(layout.shape, layout.stride(), layout.storage_offset())
 
 
 def _record_class(name: str) -> Any:
@@ -77,7 +98,7 @@ def _record_class(name: str) -> Any:
         return vars(torch)[attribute]
     if name == "torch.Size":
         return tuple
-    if module.startswith("torch.distributed.checkpoint.") or name in _RECORDS:
+    if name.startswith(_RECORD_MODULES) or name in _RECORDS:
         return type(attribute, (StandIn,), {})  # Each is a new class, because a pickle can set a class's attributes.
     return None
 

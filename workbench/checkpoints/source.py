@@ -51,10 +51,11 @@ class Source:
     fresh: tuple[str, ...] = ()  # The weights that are not stored, and have initial values.
     replicas: Sequence[tuple[str, Piece, Piece]] = ()  # Each is an error message and two pieces that must be equal.
     has_optimizer: bool = False
+    megatron_names: str | None = None  # How Megatron named the tensors: "nested", "local" or "transformer_engine".
     seed: int | None = None  # The seed of the fresh weights, if the user asked for them, as with ``retrofit``.
 
     def __post_init__(self) -> None:
-        self.tokenizer = tokenizer_folder(self.path)
+        self.tokenizer = tokenizer_folder(self.path) or tokenizer_folder(self.root)
         if self.config.huggingface is None:  # A model that transformers runs may also store integer buffers.
             for name in self.specs:
                 if not self.dtype(name).is_floating_point:

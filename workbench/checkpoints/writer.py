@@ -16,6 +16,7 @@ from workbench.errors import InvalidValue
 from workbench.models import ModelConfig, split_problem, tensor_specs
 
 _ALIGNMENT = 64
+_USUAL_CONTEXT = 2048  # What transformers assumes for a Llama.
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,14 @@ class Target:
     pp: int
     dtype: torch.dtype | None  # None keeps each tensor's type.
     core: bool  # Whether to write Megatron Core's tensor names.
+
+
+def with_context(config: ModelConfig, source: Source) -> ModelConfig:
+    """Give a rotary model the ``max_positions`` that other programs need: at least the length that it trained on."""
+    if config.positions != "rotary":
+        return config
+    trained = (source.info.state or {}).get("train_config", {}).get("seq_length") or 0
+    return config.replace(max_positions=max(config.max_positions or 0, trained) or _USUAL_CONTEXT)
 
 
 class Scratch:

@@ -8,7 +8,7 @@ import warnings
 from workbench.errors import InvalidValue, WorkbenchError
 
 # The values of --saver: Megatron's names for its saver plugins, and the names of our formats.
-_SAVERS = ("legacy", "mcore", "core", "hf", "megatron", "huggingface", "workbench")
+_SAVERS = ("legacy", "mcore", "core", "hf", "megatron", "megatron-core", "huggingface", "workbench")
 _FORMAT_OF_SAVER = {"legacy": "megatron", "mcore": "megatron", "core": "megatron", "hf": "huggingface"}
 _MODEL_TYPES = {"GPT": ("gpt", "retro"), "BERT": ("bert", "biencoder")}
 # Keywords that the library's messages name, and the flags that stand for them here.
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--load-dir", required=True, metavar="SOURCE", help="a checkpoint of any format, a run, or a hub name")
     add("--save-dir", required=True, metavar="OUT", help="the folder to write")
-    add("--format", metavar="FORMAT", help="what to write, such as huggingface or workbench (default: megatron)")
+    add("--format", metavar="FORMAT", help="megatron-core, megatron, huggingface or workbench (default: as wb.convert)")
     add("--target-tensor-parallel-size", "--tp", dest="tp", type=int, help="default: the source's")
     add("--target-pipeline-parallel-size", "--pp", dest="pp", type=int, help="default: the source's")
     add("--true-vocab-size", type=int, metavar="N", help="the number of tokens, without the padding rows")
@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--vocab-file", metavar="FILE", help="a vocab.json, vocab.txt or tokenizer.json, from which to count the tokens"
     )
     add("--dtype", help="float32, float16 or bfloat16 (default: the source's)")
-    add("--core", action="store_true", help="write Megatron Core's tensor names")
+    add("--core", action="store_true", help="write a file for each rank, with Megatron Core's tensor names")
     add("--no-optimizer", action="store_true", help="leave the optimizer's state out")
     add("--model-type", type=str.upper, choices=_MODEL_TYPES, help="refuse a source of the other type")
     add("--no-checking", action="store_true", help="only warn of unexpected or missing tensors and unequal replicas")
@@ -80,7 +80,7 @@ def _convert(args: argparse.Namespace) -> None:
         result = convert(
             source,
             args.save_dir,
-            args.format or implied or "megatron",
+            args.format or implied,
             args.tp,
             args.pp,
             true_vocab_size=args.true_vocab_size,

@@ -18,7 +18,7 @@ from workbench.database import ChunkDatabase
 from workbench.database.agreement import check_chunks, check_tokenizer, known_tokenizer
 from workbench.errors import InvalidValue
 from workbench.models import Cache, Model
-from workbench.models.layers import SelfAttention, rotate
+from workbench.models.layers import SelfAttention
 
 
 @contextmanager
@@ -85,7 +85,7 @@ class OwnNetwork(Network):
         config = module.config
         self.is_retro, self.vocab_rows = config.kind == "retro", config.vocab_size or config.vocab_rows
         self.size = config.layers, config.hidden
-        self.max_positions = config.max_positions if config.positions == "learned" else None
+        self.max_positions = config.context_length
 
     def _last(self, ids: Tensor, count: int, cache: Cache | None = None) -> Tensor:
         select = self.tensor([np.arange(ids.shape[1]) >= ids.shape[1] - count])
@@ -97,7 +97,8 @@ class OwnNetwork(Network):
         def record(layer: Any, inputs: tuple[Any, ...]) -> None:
             """The fused kernel keeps no weights, so they are computed again."""
             x, _, turn, *_ = inputs
-            query, key = (rotate(layer.heads(project(x)), turn)[0].float() for project in (layer.query, layer.key))
+            query, key = (part[0].float() for part in layer.queries_and_keys(x, turn))
+            key = key.repeat_interleave(layer.group, 1)
             scores = torch.einsum("qhd,khd->hqk", query[-count:], key) / layer.head_width**0.5
             later = torch.ones_like(scores[0], dtype=torch.bool).triu(len(key) - count + 1)
             layers.append(scores.masked_fill(later, -torch.inf).softmax(-1))

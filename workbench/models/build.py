@@ -19,7 +19,7 @@ from workbench.models.transformer import Model
 from workbench.models.wrapped import WrappedMaskedLM
 
 _CLASSES: dict[str, type[Model]] = {"gpt": LanguageModel, "bert": LanguageModel, "retro": Retro, "biencoder": BiEncoder}
-_VOCABULARY = ("words.weight", "log_weights.weight", "head.output.bias")
+_VOCABULARY = ("words.weight", "log_weights.weight", "head.output.weight", "head.output.bias")
 _TABLES = ("words", "positions", "token_types")
 _COPY_READY_GAINS = {"query": 1.0, "key": 1.0, "value": 0.3, "out": 0.3}
 

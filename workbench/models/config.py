@@ -16,7 +16,8 @@ _CHOICES = {
     "kind": ("gpt", "bert", "biencoder", "retro"),
     "positions": ("learned", "rotary"),
     "norm": ("pre", "post"),
-    "activation": ("gelu", "gelu_tanh", "relu"),
+    "norm_type": ("layer", "rms"),
+    "activation": ("gelu", "gelu_tanh", "relu", "swiglu"),
     "head_activation": ("gelu", "gelu_tanh", "relu"),
     "init": ("normal", "fan_in"),
     "cross_attention": ("paper", "copy_ready"),
@@ -24,6 +25,41 @@ _CHOICES = {
     "pooling": ("first", "mean", "pooler"),
 }
 _MAY_BE_ZERO = ("position_offset", "token_types", "projection")
+# These are stored only if they differ from their defaults, because a stored run is recognized by its stored settings.
+_STORED_IF_SET = (
+    *("kv_heads", "rope_theta", "rope_scaling", "sliding_window", "relative_positions", "norm_type"),
+    *("bias", "qkv_bias", "mlp_bias", "qk_norm", "tie_embeddings"),
+)
+
+
+@refuse_unknown_settings
+@dataclass(frozen=True)
+class RopeScaling:
+    """Llama 3's scaling of the rotary frequencies, under transformers' names. The defaults are Llama 3.1's."""
+
+    factor: float = 8.0
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    original_max_position_embeddings: int = 8192
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            checked = check_float(name, value, 1e-6) if name.endswith("factor") else check_int(name, value)
+            object.__setattr__(self, name, checked)
+        if self.high_freq_factor <= self.low_freq_factor:
+            raise InvalidValue(f"rope_scaling={self} is not valid; raise high_freq_factor above low_freq_factor.")
+
+    @classmethod
+    def parse(cls, value: Any) -> RopeScaling:
+        if isinstance(value, cls):
+            return value
+        settings: Any = {"rope_type": value} if isinstance(value, str) else value
+        if not isinstance(settings, Mapping) or settings.get("rope_type", settings.get("type", "llama3")) != "llama3":
+            raise InvalidValue(
+                f"rope_scaling={value!r} is not supported; give 'llama3', or a dict of its settings, such as "
+                "{'factor': 32}."
+            )
+        return cls(**{name: number for name, number in settings.items() if name not in ("rope_type", "type")})
 
 
 @refuse_unknown_settings
@@ -39,19 +75,32 @@ class ModelConfig:
         layers: The number of transformer layers.
         hidden: The width of the hidden states.
         heads: The number of attention heads.
+        kv_heads: The number of key-value heads in self-attention (grouped-query attention). None means ``heads``.
         dropout: The dropout rate after the embedding and on each residual branch.
         attention_dropout: The dropout rate of the attention weights. None means ``dropout``.
         head_size: The width of one attention head. None means ``hidden / heads``.
         ffn_hidden: The width of the feed-forward network. None means ``4 * hidden``.
         vocab_size: The number of tokens. With None, the Trainer takes it from the data.
         padded_vocab_size: The rows of the word embedding table, if it has more rows than there are tokens.
-        max_positions: The longest input for learned positions. With None, the Trainer takes it from the data.
+        max_positions: The longest input for learned positions. With None, the Trainer takes it from the data. For
+            rotary positions it is the context that the model was made for, within which scoring and generation stay.
         positions: "learned" or "rotary" (RoPE). None means "rotary" for Retro and "learned" otherwise.
+        rope_theta: The base of the rotary frequencies.
+        rope_scaling: "llama3" for Llama 3.1's scaling of those frequencies, or a dict that changes its ``factor``,
+            ``low_freq_factor``, ``high_freq_factor`` or ``original_max_position_embeddings``.
+        sliding_window: The window of a model that was trained with sliding attention. A longer input is refused.
+        relative_positions: Whether a bi-encoder adds MPNet's learned bias for each distance to its attention scores.
         position_offset: The first position id of an encoder. RoBERTa uses 2, which is its padding token's id plus 1.
             With an offset, padding tokens take no position.
-        norm: "pre" puts LayerNorm before each sublayer. "post" puts it after each residual sum, as BERT does.
-        norm_eps: The epsilon of LayerNorm.
-        activation: "gelu", "gelu_tanh" (the approximation that GPT-2 uses) or "relu".
+        norm: "pre" puts the norm before each sublayer. "post" puts it after each residual sum, as BERT does.
+        norm_type: "layer" for LayerNorm, or "rms" for RMSNorm.
+        norm_eps: The epsilon of the norms.
+        qk_norm: Whether self-attention normalizes each query and key head before it is rotated, as Qwen3 does.
+        activation: "gelu", "gelu_tanh" (the approximation that GPT-2 uses), "relu" or "swiglu".
+        bias: Whether the linear layers of attention and of the feed-forward network have biases.
+        qkv_bias: Whether the query, key and value projections have biases. None means ``bias``.
+        mlp_bias: Whether the feed-forward network has biases. None means ``bias``.
+        tie_embeddings: Whether the output layer shares its weight with the word embeddings.
         init: "normal" is GPT-2's initialization, and "fan_in" is PyTorch's for linear layers. None means "fan_in" for
             Retro and "normal" otherwise.
         init_std: The standard deviation of ``init="normal"``.
@@ -64,7 +113,7 @@ class ModelConfig:
         neighbor_chunks: The length of a neighbor in chunks. 2 is the retrieved chunk and its continuation.
         retro_layers: The layers with cross-attention, counted from 1. None means every third layer from the middle.
         encoder_layers: The number of layers in Retro's neighbor encoder.
-        encoder_norm: Whether the neighbor encoder ends with a LayerNorm. Megatron's does not.
+        encoder_norm: Whether the neighbor encoder ends with a norm. Megatron's does not.
         cross_attention: "paper" follows the Retro paper. With "copy_ready", a small model learns to copy sooner.
         tower: A bi-encoder's encoder: "transformer", or "bag" for a weighted average of word vectors.
         shared_towers: Whether a bi-encoder uses one tower for both queries and contexts.
@@ -80,16 +129,27 @@ class ModelConfig:
     dropout: float = 0.0
     _: dataclasses.KW_ONLY
     attention_dropout: float | None = None
+    kv_heads: int | None = None
     head_size: int | None = None
     ffn_hidden: int | None = None
     vocab_size: int | None = None
     padded_vocab_size: int | None = None
     max_positions: int | None = None
     positions: str | None = None
+    rope_theta: float = 10_000.0
+    rope_scaling: Any = None
+    sliding_window: int | None = None
+    relative_positions: bool = False
     position_offset: int = 0
     norm: str = "pre"
+    norm_type: str = "layer"
     norm_eps: float = 1e-5
+    qk_norm: bool = False
     activation: str = "gelu"
+    bias: bool = True
+    qkv_bias: bool | None = None
+    mlp_bias: bool | None = None
+    tie_embeddings: bool = True
     init: str | None = None
     init_std: float = 0.02
     token_types: int = 0
@@ -137,6 +197,13 @@ class ModelConfig:
             raise InvalidValue(
                 f"Rotary positions need an even head size, not {self.head_width}; change hidden, heads or positions."
             )
+        if self.heads % self.key_value_heads:
+            raise InvalidValue(f"kv_heads={self.kv_heads} does not divide heads={self.heads}; choose a divisor.")
+        for name in ("rope_theta", "rope_scaling"):
+            if self.positions != "rotary" and getattr(self, name) != getattr(ModelConfig, name):
+                raise InvalidValue(f"{name}={getattr(self, name)!r} needs positions='rotary'; add that, or omit it.")
+        if self.relative_positions and self.kind != "biencoder":
+            raise InvalidValue(f"relative_positions=True needs kind='biencoder', not {self.kind!r}; leave it out.")
         if self.vocab_size and self.padded_vocab_size and self.padded_vocab_size < self.vocab_size:
             raise InvalidValue(
                 f"A vocabulary of {self.vocab_size:,} does not fit a word table of {self.padded_vocab_size:,} rows; "
@@ -159,6 +226,47 @@ class ModelConfig:
     def head_width(self) -> int:
         """The width of one attention head."""
         return self.head_size or self.hidden // self.heads
+
+    @property
+    def key_value_heads(self) -> int:
+        return self.kv_heads or self.heads
+
+    @property
+    def has_qkv_bias(self) -> bool:
+        return self.bias if self.qkv_bias is None else self.qkv_bias
+
+    @property
+    def has_mlp_bias(self) -> bool:
+        return self.bias if self.mlp_bias is None else self.mlp_bias
+
+    @property
+    def context_length(self) -> int | None:
+        """The longest input that the model was made for, if that is known."""
+        return min(filter(None, (self.max_positions, self.sliding_window)), default=None)
+
+    def newer_setting(self) -> str | None:
+        """Return the first setting of the layers, as ``name=value``, that neither GPT-2 nor BERT has."""
+        newer = {
+            "positions": self.positions != "learned",
+            "kv_heads": self.key_value_heads != self.heads,
+            "sliding_window": self.sliding_window,
+            "relative_positions": self.relative_positions,
+            "norm_type": self.norm_type != "layer",
+            "qk_norm": self.qk_norm,
+            "activation": self.activation == "swiglu",
+            "bias": not self.bias,
+            "qkv_bias": not self.has_qkv_bias,
+            "mlp_bias": not self.has_mlp_bias,
+        }
+        return next((f"{name}={getattr(self, name)!r}" for name in newer if newer[name]), None)
+
+    def check_window(self, length: int) -> None:
+        """Refuse an input of ``length`` tokens if the sliding window would hide some of them."""
+        if self.sliding_window and length > self.sliding_window:
+            raise InvalidValue(
+                f"A sequence of {length} tokens outruns the model's sliding_window={self.sliding_window}, and the "
+                "workbench computes full attention only; shorten the sequence."
+            )
 
     @property
     def ffn_width(self) -> int:
@@ -202,7 +310,9 @@ class ModelConfig:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the settings as JSON values, which ``from_dict`` reads back."""
-        return {**dataclasses.asdict(self), "retro_layers": self.retro_layers and list(self.retro_layers)}
+        settings = {**dataclasses.asdict(self), "retro_layers": self.retro_layers and list(self.retro_layers)}
+        unset = [name for name in _STORED_IF_SET if getattr(self, name) == getattr(ModelConfig, name)]
+        return {name: value for name, value in settings.items() if name not in unset}
 
     @classmethod
     def from_dict(cls, settings: Mapping[str, Any]) -> ModelConfig:
@@ -250,6 +360,8 @@ def split_problem(config: ModelConfig, tp: int, pp: int) -> str | None:
         return "a bi-encoder has no pipeline stages"
     if config.heads % tp:
         return f"{config.heads} heads cannot split across tp={tp}"
+    if config.key_value_heads % tp:
+        return f"kv_heads={config.kv_heads} key-value heads cannot split across tp={tp}"
     if config.ffn_width % tp:
         return f"{config.ffn_width} feed-forward units cannot split across tp={tp}"
     if pp > config.layers:
@@ -261,6 +373,10 @@ def _parse(name: str, annotation: str, value: Any) -> Any:
     """Check one setting by its type annotation, and return it in that type."""
     if name in _CHOICES:
         return check_choice(name, value, _CHOICES[name])
+    if name == "rope_scaling":
+        return RopeScaling.parse(value)
+    if name == "rope_theta":
+        return check_float(name, value, 1.0)
     if annotation.startswith("int"):
         return check_int(name, value, 0 if name in _MAY_BE_ZERO else 1)
     if annotation.startswith("float"):

@@ -1,4 +1,4 @@
-"""GPT and BERT: the transformer with a language-model head that is tied to the word embeddings."""
+"""GPT and BERT: the transformer with a language-model head."""
 
 from collections.abc import Collection
 from typing import Any
@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from workbench.errors import InvalidValue
 from workbench.models.config import ModelConfig
-from workbench.models.layers import ACTIVATIONS, Cache, Linear, make_norm, real_tokens
+from workbench.models.layers import ACTIVATIONS, Cache, Linear, make_norm
+from workbench.models.positions import real_tokens
 from workbench.models.transformer import Output, Transformer
 
 
@@ -58,13 +59,13 @@ class LanguageModel(Transformer):
         self.tie()
 
     def tie(self) -> None:
-        if self.embedding is not None and self.head is not None:
+        if self.config.tie_embeddings and self.embedding is not None and self.head is not None:
             self.head.output.weight = self.embedding.words.weight
 
     def weights(self) -> dict[str, Tensor]:
-        """On a last pipeline stage, the output layer appears under the name of the word embeddings."""
+        """On a last pipeline stage, a tied output layer appears under the name of the word embeddings."""
         weights = super().weights()
-        if self.head is not None:
+        if self.config.tie_embeddings and self.head is not None:
             weights.setdefault("embedding.words.weight", weights.pop("head.output.weight"))
         return weights
 

@@ -12,8 +12,7 @@ from torch import Tensor, nn
 
 from workbench.errors import InvalidValue
 from workbench.models.config import ModelConfig
-
-Rotation = tuple[Tensor, Tensor]
+from workbench.models.positions import Rotation, rotate, token_positions
 
 
 class TanhGELU(nn.Module):
@@ -30,7 +29,7 @@ class TanhGELU(nn.Module):
         return (gate + 1.0).mul_(0.5).mul_(x)
 
 
-ACTIVATIONS: dict[str, type[nn.Module]] = {"gelu": nn.GELU, "gelu_tanh": TanhGELU, "relu": nn.ReLU}
+ACTIVATIONS: dict[str, type[nn.Module]] = {"gelu": nn.GELU, "gelu_tanh": TanhGELU, "relu": nn.ReLU, "swiglu": nn.SiLU}
 
 
 class Linear(nn.Linear):
@@ -45,7 +44,7 @@ class Linear(nn.Linear):
 
 
 class Embedding(nn.Embedding):
-    """An embedding table. With ``split=0``, tensor parallelism divides its rows among the ranks."""
+    """An embedding table. ``split`` is the axis that tensor parallelism divides among the ranks."""
 
     def __init__(self, rows: int, width: int, split: int | None = None) -> None:
         super().__init__(rows, width)
@@ -55,8 +54,8 @@ class Embedding(nn.Embedding):
         """Do nothing, because the values come from ``initial_tensor`` or from a checkpoint."""
 
 
-def make_norm(config: ModelConfig) -> nn.LayerNorm:
-    return nn.LayerNorm(config.hidden, eps=config.norm_eps)
+def make_norm(config: ModelConfig, width: int | None = None) -> nn.LayerNorm | nn.RMSNorm:
+    return (nn.RMSNorm if config.norm_type == "rms" else nn.LayerNorm)(width or config.hidden, eps=config.norm_eps)
 
 
 class Cache:
@@ -75,77 +74,6 @@ class Cache:
 
     def __repr__(self) -> str:
         return f"Cache(length={self.length})"
-
-
-def _token_positions(real: Tensor | None, start: int, length: int, device: torch.device) -> Tensor:
-    """Return the position ids of ``length`` tokens after ``start`` cached ones. Padding repeats the id before it."""
-    if real is None:
-        return torch.arange(start, start + length, device=device)
-    return (real.cumsum(-1)[..., start:] - 1).clamp(min=0)
-
-
-def rotation(
-    config: ModelConfig, start: int, length: int, device: torch.device, real: Tensor | None = None
-) -> Rotation | None:
-    """Return RoPE's cosines and signed sines, (..., position, 1, head size), or None if positions are learned."""
-    if config.positions != "rotary":
-        return None
-    rates = 10_000.0 ** (torch.arange(0, config.head_width, 2, device=device) / -config.head_width)
-    angles = _token_positions(real, start, length, device)[..., None, None] * rates
-    cos, sin = angles.cos(), angles.sin()
-    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
-
-
-def rotate(x: Tensor, by: Rotation | None) -> Tensor:
-    """Apply rotary position embeddings (RoPE) to a tensor of shape (..., position, head, head size)."""
-    if by is None:
-        return x
-    return torch.addcmul(x * by[0], x.roll(x.shape[-1] // 2, -1), by[1]).to(x.dtype)
-
-
-def real_tokens(mask: Tensor | None) -> Tensor | None:
-    """Return the mask as booleans, or None if it hides nothing. Without a mask, attention uses its fastest kernel.
-
-    This waits for the GPU, so the methods that a training step calls do not use it.
-    """
-    return None if mask is None or bool(mask.all()) else mask.bool()
-
-
-def key_mask(real: Tensor | None) -> Tensor | None:
-    """Turn a padding mask, (row, key), into an attention mask, (row, 1, 1, key).
-
-    A row that is all padding attends to every key. Its result is not used, but it must not be NaN.
-    """
-    if real is None:
-        return None
-    return (real | ~real.any(-1, keepdim=True))[:, None, None, :]
-
-
-def _causal_mask(real: Tensor | None, start: int, length: int, device: torch.device) -> Tensor | None:
-    """Return the causal mask for ``length`` queries after ``start`` cached tokens, or None if none is needed.
-
-    A padding query attends to the real tokens before it. The padding after a document consists of end tokens, so it
-    computes the same as the real end token, and predicts the next document's first token as if there were no gap.
-    Padding at the start of a row attends to itself. Its result is not used, but it must not be NaN.
-    """
-    if real is None and (start == 0 or length == 1):
-        return None
-    keys = torch.arange(start + length, device=device)
-    queries = keys[start:, None]
-    if real is None:
-        return keys <= queries
-    leading = real.cumsum(-1) == 0
-    return ((keys <= queries) & real[:, None, None, :]) | ((keys == queries) & leading[:, None, None, :])
-
-
-def mask_and_rotation(
-    config: ModelConfig, hidden: Tensor, real: Tensor | None, start: int
-) -> tuple[Tensor | None, Rotation | None]:
-    """Return self-attention's mask and RoPE rotation for the states ``hidden``, after ``start`` cached tokens."""
-    length, device = hidden.shape[1], hidden.device
-    if not config.causal:
-        return key_mask(real), rotation(config, start, length, device)
-    return _causal_mask(real, start, length, device), rotation(config, start, length, device, real)
 
 
 class InputEmbedding(nn.Module):
@@ -190,20 +118,21 @@ class InputEmbedding(nn.Module):
                 f"extend the table with load_model(..., max_positions={end})."
             )
         if not self.config.position_offset:
-            return _token_positions(counted, start, input_ids.shape[-1], input_ids.device)
+            return token_positions(counted, start, input_ids.shape[-1], input_ids.device)
         padding = self.config.position_offset - 1
         real = input_ids != padding
         return real.cumsum(-1) * real + padding
 
 
 class Attention(nn.Module):
-    def __init__(self, config: ModelConfig, causal: bool = False) -> None:
+    def __init__(self, config: ModelConfig, causal: bool = False, kv_heads: int | None = None) -> None:
         super().__init__()
-        width = config.heads * config.head_width
-        self.query = Linear(config.hidden, width, split=0)
-        self.key = Linear(config.hidden, width, split=0)
-        self.value = Linear(config.hidden, width, split=0)
-        self.out = Linear(width, config.hidden, split=1)
+        width, kv_width = config.heads * config.head_width, (kv_heads or config.heads) * config.head_width
+        self.query = Linear(config.hidden, width, split=0, bias=config.has_qkv_bias)
+        self.key = Linear(config.hidden, kv_width, split=0, bias=config.has_qkv_bias)
+        self.value = Linear(config.hidden, kv_width, split=0, bias=config.has_qkv_bias)
+        self.out = Linear(width, config.hidden, split=1, bias=config.bias)
+        self.group = width // kv_width  # How many query heads share a key-value head.
         self.config = config
         self.head_width = config.head_width
         self.causal = causal
@@ -214,6 +143,9 @@ class Attention(nn.Module):
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         """Each input has shape (row, position, head, head size). The result has shape (row, position, width)."""
+        if self.group > 1 and key.is_cuda and (mask is not None or value.dtype == torch.float32):
+            # Of CUDA's fused kernels, those that take groups take neither a mask nor float32.
+            key, value = (part.repeat_interleave(self.group, 2) for part in (key, value))
         mixed = F.scaled_dot_product_attention(
             query.transpose(1, 2),
             key.transpose(1, 2),
@@ -221,14 +153,25 @@ class Attention(nn.Module):
             attn_mask=mask,
             dropout_p=self.dropout if self.training else 0.0,
             is_causal=self.causal and mask is None and query.shape[1] > 1,
+            enable_gqa=key.shape[2] != query.shape[2],
         )
         return mixed.transpose(1, 2).flatten(2)
 
 
 class SelfAttention(Attention):
+    def __init__(self, config: ModelConfig, causal: bool) -> None:
+        super().__init__(config, causal, config.kv_heads)
+        self.query_norm = make_norm(config, config.head_width) if config.qk_norm else None
+        self.key_norm = make_norm(config, config.head_width) if config.qk_norm else None
+
+    def queries_and_keys(self, x: Tensor, turn: Rotation | None) -> tuple[Tensor, Tensor]:
+        query, key = self.heads(self.query(x)), self.heads(self.key(x))
+        if self.query_norm is not None and self.key_norm is not None:  # In mixed precision, x is still float32.
+            query, key = self.query_norm(query.to(x.dtype)), self.key_norm(key.to(x.dtype))
+        return rotate(query, turn), rotate(key, turn)
+
     def forward(self, x: Tensor, mask: Tensor | None, turn: Rotation | None, cache: Cache | None = None) -> Tensor:
-        query, key = rotate(self.heads(self.query(x)), turn), rotate(self.heads(self.key(x)), turn)
-        value = self.heads(self.value(x))
+        (query, key), value = self.queries_and_keys(x, turn), self.heads(self.value(x))
         if cache is not None:
             key, value = cache.extend(self, 1, key, value)
         return self.out(self.attend(query, key, value, mask))
@@ -237,12 +180,16 @@ class SelfAttention(Attention):
 class MLP(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.up = Linear(config.hidden, config.ffn_width, split=0)
-        self.down = Linear(config.ffn_width, config.hidden, split=1)
+        gated, bias = config.activation == "swiglu", config.has_mlp_bias
+        self.gate = Linear(config.hidden, config.ffn_width, split=0, bias=bias) if gated else None
+        self.up = Linear(config.hidden, config.ffn_width, split=0, bias=bias)
+        self.down = Linear(config.ffn_width, config.hidden, split=1, bias=bias)
         self.activation = ACTIVATIONS[config.activation]()
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down(self.activation(self.up(x)))
+        if self.gate is None:
+            return self.down(self.activation(self.up(x)))
+        return self.down(self.activation(self.gate(x)) * self.up(x))
 
 
 class Block(nn.Module):

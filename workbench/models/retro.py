@@ -13,19 +13,8 @@ from torch import Tensor, nn
 from workbench.errors import InvalidValue
 from workbench.models.config import ModelConfig
 from workbench.models.language import LanguageModel
-from workbench.models.layers import (
-    Attention,
-    Block,
-    Cache,
-    Layer,
-    Rotation,
-    key_mask,
-    make_norm,
-    mask_and_rotation,
-    real_tokens,
-    rotate,
-    rotation,
-)
+from workbench.models.layers import Attention, Block, Cache, Layer, make_norm
+from workbench.models.positions import Rotation, key_mask, mask_and_rotation, real_tokens, rotate, rotation
 from workbench.models.transformer import Output
 
 

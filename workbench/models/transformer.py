@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from workbench.errors import InvalidValue, OutOfRange
 from workbench.models.config import ModelConfig
-from workbench.models.layers import Cache, InputEmbedding, Layer, make_norm, mask_and_rotation
+from workbench.models.layers import Cache, Embedding, InputEmbedding, Layer, make_norm
+from workbench.models.positions import DISTANCE_BUCKETS, distance_buckets, mask_and_rotation
 
 
 @dataclass
@@ -63,6 +64,7 @@ class Transformer(Model):
         self.embedding: Any = InputEmbedding(config)
         self.layers = nn.ModuleDict({str(number): self._make_layer(number) for number in range(config.layers)})
         self.norm = make_norm(config) if config.norm == "pre" else None
+        self.distances = Embedding(DISTANCE_BUCKETS, config.heads, split=1) if config.relative_positions else None
 
     def _make_layer(self, number: int) -> nn.Module:
         return Layer(self.config, self.config.causal)
@@ -76,6 +78,9 @@ class Transformer(Model):
         """Run this stage's layers and the final norm. With a cache, the mask covers the earlier tokens too."""
         real = None if attention_mask is None else attention_mask.bool()
         mask, turn = mask_and_rotation(self.config, hidden, real, cache.length if cache else 0)
+        if self.distances is not None:
+            bias = self.distances(distance_buckets(hidden.shape[1], hidden.device)).movedim(-1, 0)[None]
+            mask = bias if mask is None else bias.masked_fill(~mask, -torch.inf)
         for layer in self.layers.values():
             hidden = layer(hidden, mask, turn, cache)
         return self._finish(hidden, cache)

@@ -19,6 +19,7 @@ from workbench.store.files import files_in, read_json
 Part = Literal["tokenizer", "weights", "sentence"]  # The last stands for the files of sentence-transformers.
 
 _TIMEOUT_SECONDS = 10
+_SHORTEST_HASH = 7
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _TOKENIZER_SETTINGS = r"(tokenizer_config|special_tokens_map|added_tokens)\.json|chat_template\.jinja"
 _VOCABULARIES = r"vocab\.(json|txt)|merges\.txt|[^/]+\.model"
@@ -48,12 +49,20 @@ def _cache_of(name: str) -> Path:
     """The model's folder in the hub's documented cache layout."""
     from huggingface_hub import constants  # It reads HF_HOME on import, and a notebook may set that first.
 
-    return Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+    return Path(constants.HF_HUB_CACHE, f"models--{name.partition('@')[0].replace('/', '--')}")
 
 
 def cached_revisions(name: str) -> list[str]:
     """The commits of a hub model of which the cache holds any file."""
     return sorted(folder.name for folder in _cache_of(name).glob("snapshots/*"))
+
+
+def _cached_commit(name: str, revision: str) -> str | None:
+    """The cached commit that a branch, a tag or the start of a commit's hash stands for."""
+    if (reference := _cache_of(name) / "refs" / revision).is_file():
+        return reference.read_text().strip()
+    starting = [commit for commit in cached_revisions(name) if commit.startswith(revision)]
+    return starting[0] if len(starting) == 1 and len(revision) >= _SHORTEST_HASH else None
 
 
 def _expected_files(name: str, snapshot: Path) -> set[str]:
@@ -89,7 +98,7 @@ def model_folder(
     """A local path as it is, or the snapshot of a hub model. A snapshot's folder is named by its commit.
 
     Args:
-        source: A local path or a hub name.
+        source: A local path, or a hub name that may end in ``@`` and a branch, tag or commit.
         parts: What the snapshot must hold. Nothing else is downloaded.
         revision: A commit. By default the one that is cached, or else the newest.
         parameter: The name under which the user passed ``source``, for error messages.
@@ -97,12 +106,12 @@ def model_folder(
     """
     if (local := Path(source).expanduser()).exists():
         return local
-    if revision is None and (main := _cache_of(source) / "refs" / "main").is_file():
-        revision = main.read_text().strip()
+    repository, _, asked = source.partition("@")
+    revision = revision or _cached_commit(repository, asked or "main")
     state = "is neither a local path nor in the cache"
     if revision is not None:
         snapshot = _cache_of(source) / "snapshots" / revision
-        needed = files_of_parts(_expected_files(source, snapshot), parts)
+        needed = files_of_parts(_expected_files(repository, snapshot), parts)
         if not (missing := [name for name in needed if not (snapshot / name).is_file()]):
             return snapshot
         state = f"is only partly cached: its {missing[0]}, if it has one, is missing from commit {revision[:12]}"
@@ -110,13 +119,14 @@ def model_folder(
     from huggingface_hub import errors
 
     try:  # The hub is asked for the list of files first, because snapshot_download has no timeout.
-        listing = hub.model_info(source, revision=revision, timeout=_TIMEOUT_SECONDS)
+        listing = hub.model_info(repository, revision=revision or asked or None, timeout=_TIMEOUT_SECONDS)
     except Exception as error:  # The classes are those of whichever HTTP client this version uses.
         status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
         if revision is None and (status in (401, 403, 404) or isinstance(error, errors.HFValidationError)):
             raise NotFound(
                 f"{parameter}={source!r} is neither a local path nor a model that the Hugging Face hub gave. Check the "
-                f"name, and log in if the model is private; offline, pass a local folder, or {offline}."
+                f"name{' and the revision' if asked else ''}, and log in if the model is private; offline, pass a "
+                f"local folder, or {offline}."
             ) from None
         reason = f"{hub.constants.ENDPOINT}: {status or type(error).__name__}"
         raise NotFound(
@@ -125,9 +135,13 @@ def model_folder(
             f"network. Offline, pass a local folder with the whole model, or {offline}."
         ) from None
 
-    needed = files_of_parts({file.rfilename for file in listing.siblings or ()}, parts)
+    offered = {file.rfilename for file in listing.siblings or ()}
+    needed = files_of_parts(offered, parts)
+    if "weights" in parts:  # Only exports use this file, so a snapshot without it still counts as complete.
+        needed += offered & {"generation_config.json"}
     try:
-        snapshot = Path(hub.snapshot_download(source, revision=revision, allow_patterns=list(map(glob.escape, needed))))
+        patterns = list(map(glob.escape, needed))
+        snapshot = Path(hub.snapshot_download(repository, revision=revision or asked or None, allow_patterns=patterns))
         for name in needed:  # If the connection breaks, snapshot_download can return what the cache had before.
             (snapshot / name).stat()
     except Exception as error:

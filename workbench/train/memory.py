@@ -22,6 +22,10 @@ def _neighbor_tokens_per_token(model: ModelConfig) -> int:
     return model.num_neighbors * model.neighbor_chunks if model.kind == "retro" else 0
 
 
+def _feed_forward_matrices(model: ModelConfig) -> int:
+    return 3 if model.activation == "swiglu" else 2
+
+
 def flops_per_token(objective: Objective) -> float | None:
     """FLOPs of the forward and backward pass, without recomputation. None for models that the formula does not fit."""
     model = objective.model
@@ -31,7 +35,8 @@ def flops_per_token(objective: Objective) -> float | None:
     projection = model.hidden * width
 
     def layer(length: int) -> int:
-        return 4 * projection + 2 * model.hidden * model.ffn_width + 2 * length * width
+        attention = 2 * projection + 2 * model.hidden * model.key_value_heads * model.head_width + 2 * length * width
+        return attention + _feed_forward_matrices(model) * model.hidden * model.ffn_width
 
     work = model.layers * layer(objective.seq_length) + objective.scored_share * model.hidden * model.vocab_rows
     if read := _neighbor_tokens_per_token(model):
@@ -46,8 +51,11 @@ def _activation_bytes(objective: Objective, layout: Layout, stage: int) -> float
     """The activations that a stage keeps for the backward pass, for all its micro-batches in flight."""
     model, config = objective.model, objective.config
     size = 4 if config.precision == "fp32" else 2
-    split = (4 * model.heads * model.head_width + 2 * model.ffn_width) / layout.tp
-    layer = (2 * 4 + 2 * size) * model.hidden + size * split
+    heads = (model.heads + model.key_value_heads) * model.head_width  # Queries and keys, or results and values.
+    # SwiGLU keeps the gate before and after its activation, the other factor, and their product.
+    units = (4 if model.activation == "swiglu" else 2) * model.ffn_width
+    split = (size * (2 * heads + units) + 4 * heads * model.qk_norm) / layout.tp
+    layer = (2 * 4 + 2 * size) * model.hidden + split
     held, micro = stage_layers(model.layers, layout.pp, stage), micro_batch_size(config, layout)
     layers, read = float(len(held)), _neighbor_tokens_per_token(model)
     # Count Retro's parts in layers. Cross-attention keeps about half a layer, plus its neighbors' keys and values.

@@ -69,7 +69,7 @@ class Objective(ABC):
 
     def __init__(self, task: Task) -> None:
         self.model, self.left_out = task.model, task.left_out
-        self.seq_length = task.config.seq_length or min(_SEQ_LENGTH, task.model.max_positions or _SEQ_LENGTH)
+        self.seq_length = task.config.seq_length or min(_SEQ_LENGTH, task.model.context_length or _SEQ_LENGTH)
         self.config = replace(task.config, seq_length=self.seq_length)
         # Unless a subclass narrows it to one side of a split, all the text that was given counts as trained on.
         data = task.data.database if isinstance(task.data, HasDatabase) else task.data

@@ -1,25 +1,31 @@
 """What a run starts from: its model, and the history that it inherits from a checkpoint and adds to."""
 
 import json
+import tempfile
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from workbench import store
 from workbench.checkpoints import Source
+from workbench.checkpoints.files import GENERATION, read_settings, tokenizer_files
 from workbench.checkpoints.history import History, Training
 from workbench.corpus import Blend, Corpus, ICTBlocks, Tokenizer
 from workbench.database import HasDatabase
-from workbench.database.agreement import same_ids
+from workbench.database.agreement import known_tokenizer, same_ids
 from workbench.errors import InvalidValue
 from workbench.models import ModelConfig
 from workbench.store.files import to_json
 from workbench.train.objective import LeftOut, Objective, Task
 
-_ADJUSTABLE = ("dropout", "attention_dropout", "max_positions", "vocab_size", "num_neighbors")
+_ADJUSTABLE = (
+    *("dropout", "attention_dropout", "vocab_size", "num_neighbors"),
+    *("max_positions", "rope_theta", "rope_scaling"),
+)
 _LEAKS = {
     "train": "training documents that nearly copy a validation document",
     "valid": "validation documents that are in a training text, or nearly so",
@@ -58,6 +64,7 @@ def completed(objective: Objective, trained_with: Tokenizer | None) -> ModelConf
     if model.vocab_size is None:
         # Without a tokenizer, the data may simply not use the last of a trained model's rows.
         model = model.replace(vocab_size=limit if limit and tokenizer is None else objective.vocab_size)
+    model.check_window(objective.seq_length)
     if model.positions != "learned":
         return model
     if model.max_positions is None:
@@ -69,6 +76,21 @@ def completed(objective: Objective, trained_with: Tokenizer | None) -> ModelConf
             f"{'' if model.huggingface else extend}."
         )
     return model
+
+
+def text_files(tokenizer: Tokenizer | None, start: Source | None) -> dict[str, bytes]:
+    """The files for each checkpoint: the tokenizer, and the chat template and generation settings of ``start``."""
+    files = {file.name: file for file in tokenizer_files(start.tokenizer or start.root)} if start else {}
+    own = known_tokenizer(start.tokenizer) if start and "tokenizer.json" in files else None
+    if tokenizer is None or (own and own.fingerprint == tokenizer.fingerprint):
+        return {name: file.read_bytes() for name, file in files.items()}
+    with tempfile.TemporaryDirectory() as folder:  # The data's tokenizer differs, as when it has added tokens.
+        tokenizer.save(folder)
+        if (settings := files.get("tokenizer_config.json")) and "chat_template" in (theirs := read_settings(settings)):
+            saved = Path(folder, settings.name)
+            store.write_json(saved, read_settings(saved) | {"chat_template": theirs["chat_template"]})
+        kept = [files[name] for name in files.keys() & {GENERATION, "chat_template.jinja"}]
+        return {file.name: file.read_bytes() for file in (*kept, *Path(folder).iterdir())}
 
 
 def _cite_data(label: str, data: Any) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Parallelizing a plain model: first pipeline stages, then tensor parallelism, then FSDP."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -19,6 +20,7 @@ from workbench.train.objective import Objective
 from workbench.train.ranks import Ranks, local
 
 _WORDS = "embedding.words.weight"
+_HEAD_NORM = re.compile(r"\.(query|key)_norm\.")  # Every tensor-parallel rank applies these to its own heads only.
 
 
 def padded_model(model: ModelConfig, layout: Layout, device_type: str) -> ModelConfig:
@@ -46,8 +48,9 @@ class ModelPart:
         for name, weight in self.weights().items():
             if isinstance(weight, nn.Parameter):
                 weight.requires_grad_(not objective.is_frozen(name))
+        self._tied_across_stages = layout.pp > 1 and self.config.tie_embeddings
         # The last stage has a copy of the tied word embeddings. It is not saved, nor counted in the gradient norm.
-        self.tied_copies = {_WORDS} if layout.pp > 1 and ranks.last else set()
+        self.tied_copies = {_WORDS} if self._tied_across_stages and ranks.last else set()
         self.token_loss: Callable[[Tensor, Tensor], Tensor] = self._token_loss
         self._plain_cpu = (ranks.device.type, config.precision, layout.tp, config.compile) == ("cpu", "fp32", 1, False)
         for block in self.blocks:  # Wrapping only forward keeps the weights' names, and FSDP's hooks stay outside.
@@ -68,7 +71,7 @@ class ModelPart:
             if (split := getattr(module, "split", None)) is None:
                 continue
             if isinstance(module, nn.Embedding):
-                plan[name] = RowwiseParallel(input_layouts=Replicate())
+                plan[name] = RowwiseParallel(input_layouts=Replicate()) if split == 0 else ColwiseParallel()
             elif name == "head.output":
                 plan[name] = ColwiseParallel(output_layouts=Shard(-1), use_local_output=False)
             else:
@@ -103,12 +106,14 @@ class ModelPart:
         return loss.to_local() if isinstance(loss, DTensor) else loss
 
     def join_gradients(self) -> None:
-        """Reduce each gradient to its weight's DTensor placement, and sum those of the tied word embeddings."""
+        """Reduce each gradient to its weight's DTensor placement, and sum those of the weights that ranks share."""
         weights, ranks = self.weights(), self._ranks
-        for weight in weights.values():
+        for name, weight in weights.items():
+            if ranks.layout.tp > 1 and weight.grad is not None and _HEAD_NORM.search(name):
+                dist.all_reduce(local(weight.grad), group=ranks.mesh.get_group("tp"))
             if isinstance(weight.grad, DTensor) and weight.grad.placements != weight.placements:
                 weight.grad = weight.grad.redistribute(placements=weight.placements)
-        if ranks.layout.pp > 1 and _WORDS in weights and (gradient := weights[_WORDS].grad) is not None:
+        if self._tied_across_stages and _WORDS in weights and (gradient := weights[_WORDS].grad) is not None:
             dist.all_reduce(local(gradient), group=ranks.ends_group)
 
 

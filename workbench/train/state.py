@@ -3,6 +3,7 @@
 import tempfile
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass
+from pathlib import Path
 
 from torch import Tensor
 
@@ -16,6 +17,7 @@ from workbench.train.folder import RunFolder
 from workbench.train.layout import Layout
 from workbench.train.objective import Objective
 from workbench.train.optimizer import Optimizer
+from workbench.train.origin import text_files
 from workbench.train.parallel import ModelPart, assign
 from workbench.train.ranks import Ranks
 
@@ -52,6 +54,9 @@ class State:
         self._saving: Future[None] | None = None
         tensor_specs(part.config)  # Cached now, because building a model is not safe in the writer's thread.
         self._load(assignment.origin)
+        self._text_files = (
+            text_files(self._objective.tokenizer, assignment.origin.checkpoint) if ranks.rank == 0 else {}
+        )
 
     def _load(self, origin: Origin) -> None:
         weights, config, source = self._part.weights(), self._part.config, origin.checkpoint
@@ -90,19 +95,19 @@ class State:
         self._saving = self._writer.submit(self._write, copies, info)
 
     def _write(self, tensors: dict[str, Tensor], info: CheckpointInfo) -> None:
-        leading, tokenizer = self._ranks.rank == 0, self._objective.tokenizer
+        leading = self._ranks.rank == 0
         with tempfile.TemporaryDirectory() as files:
             if leading:
                 sync(self._folder.metrics_file)  # The metrics up to this step must be on disk before the checkpoint.
-                if tokenizer is not None:
-                    tokenizer.save(files)
+            for name, content in self._text_files.items():
+                Path(files, name).write_bytes(content)
             path = self._folder.checkpoint_path(info.step)
             try:
                 save_sharded(
                     path,
                     tensors,
                     info,
-                    tokenizer=files if tokenizer else None,
+                    tokenizer=files,
                     history=self._history and self._history.at_step(info.step),
                     origin={"run": cite(self._folder.manifest)} if leading else None,
                     group=self._ranks.saving_group,

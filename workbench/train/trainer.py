@@ -203,7 +203,7 @@ class Trainer:
                 f"resume={source.path} holds weights only; pass it as the model to start a new run from it."
             )
         stored, ours = (
-            config.replace(vocab_size=self.model.vocab_size, padded_vocab_size=None).to_dict()
+            vars(config.replace(vocab_size=self.model.vocab_size, padded_vocab_size=None))
             for config in (source.config, self.model)
         )
         for name in stored:

@@ -25,6 +25,8 @@ def summary_html(checkpoint: Checkpoint) -> str:
         "Iteration": ", ".join([f"{checkpoint.iteration:,}", *counters]),
         "Training": "can resume, with its optimizer state" if checkpoint.resumable else "starts from the weights only",
     }
+    if checkpoint.megatron_versions:
+        rows |= {"Loads in": checkpoint.megatron_versions, "Flags": checkpoint.megatron_flags}
     left = {"style": "text-align:left"}
     return tag("table", *(tag("tr", tag("th", name, **left), tag("td", fact, **left)) for name, fact in rows.items()))
 

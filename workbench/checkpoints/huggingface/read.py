@@ -1,4 +1,4 @@
-"""Reading Hugging Face models: four families into our transformer, and any other masked LM as it is."""
+"""Reading Hugging Face models: the known families into our transformer, and any other masked LM as it is."""
 
 import json
 import re
@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoints.files import map_safetensors, read_settings, reading
-from workbench.checkpoints.huggingface import names
+from workbench.checkpoints.huggingface import llama, names
+from workbench.checkpoints.huggingface.settings import check_supported, obstacle, read_config
 from workbench.checkpoints.pickles import load_torch_file
 from workbench.checkpoints.pieces import Piece, same_bits
 from workbench.checkpoints.source import CheckpointInfo, Source, check_depth, check_shape, fresh_piece, listed
@@ -24,7 +25,7 @@ COUNTERS = "workbench_counters"  # The key in config.json that holds the step an
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 # These tensors may be left out: buffers, and a pooler that no head reads.
-_UNUSED = re.compile(r"\.(attn\.(masked_)?bias|position_ids|token_type_ids|pooler\.dense\.(weight|bias))$")
+_UNUSED = re.compile(r"\.(attn\.(masked_)?bias|inv_freq|position_ids|token_type_ids|pooler\.dense\.(weight|bias))$")
 # Their copies of tied weights, and the weight of ours that each must equal.
 _TIED = {
     "lm_head.weight": "embedding.words.weight",
@@ -61,6 +62,11 @@ def _source(folder: Path, info: CheckpointInfo, **found: Any) -> Source:
     return Source(format="huggingface", path=folder, info=info, reopen=partial(read_huggingface, folder), **found)
 
 
+def _obstacle(folder: Path, settings: dict[str, Any]) -> str | None:
+    with reading(folder / "config.json"):
+        return obstacle(settings)
+
+
 def _read_family(folder: Path, settings: dict[str, Any]) -> Source:
     """Read a model that our own transformer runs."""
     model_type = settings["model_type"]
@@ -76,7 +82,7 @@ def _read_family(folder: Path, settings: dict[str, Any]) -> Source:
         if settings.get("type_vocab_size") == 1 and types in stored and not stored[types].any():
             settings["type_vocab_size"] = 0  # We write a model without token types as one row of zeros.
             del stored[types]
-        info = _info(names.read_config(settings, binary_head), settings)
+        info = _info(read_config(settings, binary_head), settings)
         check_depth(folder, info.config, len(stored))
         specs, entries = tensor_specs(info.config), names.stored_tensors(info.config, model_type)
     tensors: dict[str, Tensor] = {}
@@ -94,7 +100,7 @@ def _read_family(folder: Path, settings: dict[str, Any]) -> Source:
         if same_bits(tensors.setdefault(_TIED[key], stored[key]), stored[key]):
             del stored[key]
     for key, ours in entries.items():  # An encoder may be published without its head, but nothing else may be missing.
-        if ours[0] not in tensors and not ours[0].startswith("head."):
+        if ours[0] not in tensors and (not ours[0].startswith("head.") or ours[0] == "head.output.weight"):
             raise Damaged(f"{folder} lacks the tensor {key}; restore its weights from a copy.")
     fresh = tuple(name for name in specs if name not in tensors)
     pieces = {name: [Piece.of(tensor)] for name, tensor in tensors.items()}
@@ -151,9 +157,12 @@ def _is_masked_lm(theirs: Any) -> bool:
 
 
 def is_foreign_causal_lm(folder: Path) -> bool:
-    """Whether the folder holds a causal language model that transformers runs and our own transformer does not."""
-    if not is_huggingface(folder) or not names.obstacle(read_settings(folder / "config.json")):
+    """Whether the folder holds a causal language model that only transformers runs at its full length."""
+    if not is_huggingface(folder):
         return False
+    with reading(file := folder / "config.json"):
+        if not (obstacle(settings := read_settings(file)) or llama.has_short_window(settings)):
+            return False
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
     return type(theirs := _their_config(folder)) in MODEL_FOR_CAUSAL_LM_MAPPING and not _is_masked_lm(theirs)
@@ -177,7 +186,7 @@ def _read_wrapped(folder: Path, settings: dict[str, Any]) -> Source:
 
     if not _is_masked_lm(theirs := _their_config(folder)):
         raise InvalidValue(
-            f"{folder} holds a model with {names.obstacle(settings)}, which the workbench cannot read; use "
+            f"{folder} holds a model with {_obstacle(folder, settings)}, which the workbench cannot read; use "
             f"{listed([*names.BODIES])} with their usual settings, or a masked LM that transformers has built in."
         )
     keys = {file: set(_read_weights(file)) for file in _weight_files(folder)}
@@ -205,5 +214,5 @@ def is_huggingface(folder: Path) -> bool:
 
 def read_huggingface(folder: Path) -> Source:
     settings = read_settings(folder / "config.json")
-    names.check_supported(folder, settings)
-    return _read_wrapped(folder, settings) if names.obstacle(settings) else _read_family(folder, settings)
+    check_supported(folder, settings)
+    return _read_wrapped(folder, settings) if _obstacle(folder, settings) else _read_family(folder, settings)

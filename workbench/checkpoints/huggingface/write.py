@@ -2,17 +2,19 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from workbench import store
-from workbench.checkpoints.files import read_settings, write_safetensors
+from workbench.checkpoints.files import GENERATION, read_settings, write_safetensors
 from workbench.checkpoints.huggingface import names
 from workbench.checkpoints.huggingface.read import COUNTERS, read_huggingface
+from workbench.checkpoints.huggingface.settings import write_config
 from workbench.checkpoints.pieces import Piece
 from workbench.checkpoints.source import Source
-from workbench.checkpoints.writer import Target, Writer
+from workbench.checkpoints.writer import Target, Writer, with_context
 from workbench.errors import InvalidValue
 from workbench.models import ModelConfig
 
@@ -26,8 +28,10 @@ class HuggingFaceWriter(Writer):
     def __init__(self, source: Source, config: ModelConfig, target: Target) -> None:
         if (target.tp, target.pp) != (1, 1):
             raise InvalidValue(f"A Hugging Face folder has no layout, so no tp={target.tp}, pp={target.pp}; omit them.")
-        config = config.padded(1)
-        self._settings = json.loads(config.huggingface) if config.huggingface else names.write_config(config)
+        config = with_context(config, source).padded(1)
+        self._before = read_settings(source.path / "config.json") if source.format == "huggingface" else {}
+        family = self._before.get("model_type")
+        self._settings = json.loads(config.huggingface) if config.huggingface else write_config(config, family)
         head = config.head_activation or config.activation
         theirs = "gelu" if config.position_offset else config.activation
         differs = config.kind == "bert" and head != theirs
@@ -77,18 +81,24 @@ class HuggingFaceWriter(Writer):
         settings = {**self._settings, "dtype": str(self.dtype(next(iter(self.specs)))).removeprefix("torch.")}
         settings.pop("torch_dtype", None)
         if self.config.kind == "gpt":
-            settings["bos_token_id"] = settings["eos_token_id"] = _end_token(folder)
+            settings |= _special_tokens(folder, self._before)
         if self.source.info.step or self.source.info.counters:
             settings[COUNTERS] = {"step": self.source.info.step, **self.source.info.counters}
         store.write_json(folder / "config.json", settings)
         return read_huggingface(folder)
 
 
-def _end_token(folder: Path) -> int | None:
-    """Return the id of the end-of-text token of the tokenizer in ``folder``. transformers stops generating at it."""
-    file = next((folder / name for name in ("tokenizer.json", "vocab.json") if (folder / name).exists()), None)
-    if file is None:
-        return None
-    described = folder / "tokenizer_config.json"
-    token = (read_settings(described).get("eos_token") if described.exists() else None) or "<|endoftext|>"
-    return store.read_vocabulary(file).get(token.get("content", "") if isinstance(token, dict) else token)
+def _special_tokens(folder: Path, before: dict[str, Any]) -> dict[str, Any]:
+    """Return the ids at which transformers starts and stops generating.
+
+    They are those of the source's config.json, or else of the generation settings or the tokenizer in ``folder``.
+    """
+    ids: dict[str, Any] = {"bos_token_id": None, "eos_token_id": None}
+    if file := next((folder / name for name in ("tokenizer.json", "vocab.json") if (folder / name).exists()), None):
+        described = folder / "tokenizer_config.json"
+        token = (read_settings(described).get("eos_token") if described.exists() else None) or "<|endoftext|>"
+        end = store.read_vocabulary(file).get(token.get("content", "") if isinstance(token, dict) else token)
+        ids = dict.fromkeys(ids, end)
+    for settings in (read_settings(folder / GENERATION) if (folder / GENERATION).exists() else {}, before):
+        ids |= {name: settings[name] for name in ("bos_token_id", "eos_token_id") if settings.get(name) is not None}
+    return ids | {name: before[name] for name in before.keys() & {"pad_token_id"}}

@@ -9,8 +9,9 @@ import torch
 
 from workbench.checkpoints.source import CheckpointInfo
 from workbench.checkpoints.writer import Target
-from workbench.errors import InvalidValue
+from workbench.errors import InvalidValue, check_choice
 from workbench.models import ModelConfig
+from workbench.models.config import RopeScaling
 
 COUNTERS = ("consumed_train_samples", "consumed_valid_samples")
 
@@ -19,18 +20,8 @@ COUNTERS = ("consumed_train_samples", "consumed_valid_samples")
 _REQUIRED = {
     "apply_residual_connection_post_layernorm": False,
     "apply_layernorm_1p": False,
-    "swiglu": False,
     "squared_relu": False,
-    "normalization": "LayerNorm",
-    "position_embedding_type": "learned_absolute",
-    "use_rotary_position_embeddings": False,
-    "add_position_embedding": True,
-    "group_query_attention": False,
     "multi_latent_attention": False,
-    "qk_layernorm": False,
-    "window_size": None,
-    "untie_embeddings_and_output_weights": False,
-    "add_bias_linear": True,
     "num_experts": None,
     "decoder_num_layers": None,
     "standalone_embedding_stage": False,
@@ -49,6 +40,27 @@ _REQUIRED = {
     "hybrid_override_pattern": None,
     "heterogeneous_layers_config_path": None,
     "spec": None,
+    "use_te_activation_func": False,
+}
+_ROTARY_REQUIRED = {
+    "rotary_percent": 1,
+    "rotary_interleaved": False,
+    "rotary_seq_len_interpolation_factor": None,
+    "no_rope_freq": None,
+    "rope_type": "rope",
+}
+# Other values are read only from Megatron Core's models. The older code followed some of them, depending on its year.
+ONLY_IN_CORE = {
+    "swiglu": False,
+    "normalization": "LayerNorm",
+    "position_embedding_type": "learned_absolute",
+    "use_rotary_position_embeddings": False,
+    "add_position_embedding": True,
+    "group_query_attention": False,
+    "qk_layernorm": False,
+    "window_size": None,
+    "untie_embeddings_and_output_weights": False,
+    "add_bias_linear": True,
 }
 # With these values, all pipeline stages have the same number of layers. Files for each rank are read only then.
 EQUAL_STAGES = {
@@ -71,12 +83,12 @@ def plain_arguments(namespace: object) -> dict[str, Any]:
     return {name: value for name, value in vars(namespace).items() if is_plain(value)}
 
 
-def check_readable(path: Path, args: dict[str, Any], required: dict[str, Any] = _REQUIRED) -> None:
+def check_readable(path: Path, args: dict[str, Any], required: dict[str, Any] = _REQUIRED, where: str = "") -> None:
     for name, value in required.items():
         if args.get(name) not in (None, value):
             raise InvalidValue(
-                f"{path} was trained with {name}={args[name]!r}, which the workbench does not support; "
-                f"it reads Megatron's models with {name}={value!r}."
+                f"{path} was trained with {name}={args[name]!r}, which the workbench does not support"
+                f"{where and ' '}{where}; it reads Megatron's models with {name}={value!r}."
             )
 
 
@@ -108,13 +120,65 @@ def transformer_settings(args: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def read_config(args: dict[str, Any], shapes: dict[str, tuple[int, ...]]) -> ModelConfig:
+def _core_settings(path: Path, args: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings that only Megatron Core's models have. Core ignores ``openai_gelu``."""
+    bias, groups = args.get("add_bias_linear", True), args.get("num_query_groups")
+    gelu = "gelu_tanh" if args.get("bias_gelu_fusion") and bias else "gelu"
+    norms = {"LayerNorm": "layer", "RMSNorm": "rms"}
+    settings = {
+        "kv_heads": groups if args.get("group_query_attention") and groups != args["num_attention_heads"] else None,
+        "norm_type": norms[check_choice("normalization", args.get("normalization", "LayerNorm"), norms)],
+        "qk_norm": bool(args.get("qk_layernorm")),
+        "activation": "swiglu" if args.get("swiglu") else gelu,
+        "bias": bias,
+        "qkv_bias": True if args.get("add_qkv_bias") and not bias else None,
+        "tie_embeddings": not args.get("untie_embeddings_and_output_weights"),
+    }
+    if window := args.get("window_size"):  # It counts the tokens before a query, and those after it.
+        settings["sliding_window"] = window[0] + 1
+        if settings["sliding_window"] < (args.get("seq_length") or args["max_position_embeddings"]):
+            check_readable(path, args, {"window_size": None}, "below the sequence length")
+    if args.get("position_embedding_type") != "rope" and not args.get("use_rotary_position_embeddings"):
+        check_readable(path, args, {"position_embedding_type": "learned_absolute", "add_position_embedding": True})
+        return settings
+    check_readable(path, args, _ROTARY_REQUIRED)
+    if args.get("use_rope_scaling"):
+        why = "because Megatron records it, but up to 0.19 always scales by 8"
+        check_readable(path, args, {"rope_scaling_factor": RopeScaling.factor}, why)
+        settings["rope_scaling"] = RopeScaling()
+    return settings | {"positions": "rotary", "rope_theta": args.get("rotary_base", ModelConfig.rope_theta)}
+
+
+def _core_arguments(config: ModelConfig) -> dict[str, Any]:
+    """The reverse of ``_core_settings``."""
+    grouped, rotary = config.key_value_heads != config.heads, config.positions == "rotary"
+    return {
+        "group_query_attention": grouped,
+        "num_query_groups": config.key_value_heads if grouped else 1,
+        "normalization": "RMSNorm" if config.norm_type == "rms" else "LayerNorm",
+        "layernorm_epsilon": config.norm_eps,
+        "qk_layernorm": config.qk_norm,
+        "swiglu": config.activation == "swiglu",
+        "bias_gelu_fusion": config.activation == "gelu_tanh",
+        "add_bias_linear": config.bias,
+        "add_qkv_bias": config.has_qkv_bias,
+        "untie_embeddings_and_output_weights": not config.tie_embeddings,
+        "window_size": config.sliding_window and (config.sliding_window - 1, 0),
+        "position_embedding_type": "rope" if rotary else "learned_absolute",
+        "rotary_base": int(config.rope_theta),
+        "use_rope_scaling": config.rope_scaling is not None,
+        "rope_scaling_factor": RopeScaling.factor,
+    }
+
+
+def read_config(path: Path, args: dict[str, Any], shapes: dict[str, tuple[int, ...]], core: bool) -> ModelConfig:
     """The kind of model comes from the tensors, because Megatron stores the arguments of all kinds in every model."""
 
     def rows(ending: str) -> int:
         return next((shape[0] for key, shape in shapes.items() if key.endswith(ending)), 0)
 
     settings = {**transformer_settings(args), "token_types": rows("tokentype_embeddings.weight")}
+    settings |= _core_settings(path, args) if core else {}
     if any(key.startswith(("query_model.", "context_model.", "shared_model.")) for key in shapes):
         return ModelConfig(
             kind="biencoder",
@@ -145,6 +209,11 @@ def _numbers(pattern: str, keys: Collection[str]) -> set[int]:
     return {int(found[1]) for key in keys if (found := re.search(pattern, key))}
 
 
+def needs_core(config: ModelConfig) -> bool:
+    """Whether this is a GPT that only Megatron Core's tensor names and arguments can describe."""
+    return config.kind == "gpt" and bool(config.newer_setting() or not config.tie_embeddings)
+
+
 def check_writable(config: ModelConfig, target: Target) -> None:
     retro, biencoder = config.kind == "retro", config.kind == "biencoder"
     usual_layers = tuple(range(6 if config.layers <= 15 else 9, config.layers + 1, 3))
@@ -153,7 +222,16 @@ def check_writable(config: ModelConfig, target: Target) -> None:
     for refused, what in (
         (config.huggingface is not None, "an architecture that only transformers runs"),
         (config.norm != "pre", "norm='post', as in the original BERT and RoBERTa (its own BERT is pre-norm)"),
-        (config.positions != "learned", f"positions={config.positions!r}"),
+        (config.kind != "gpt" and config.newer_setting(), f"{config.newer_setting()} in a {config.kind!r} model"),
+        (config.kind != "gpt" and not config.tie_embeddings, f"tie_embeddings=False in a {config.kind!r} model"),
+        (config.bias and not config.has_qkv_bias, "qkv_bias=False with bias=True"),
+        (config.bias != config.has_mlp_bias, f"mlp_bias={config.has_mlp_bias} with bias={config.bias}"),
+        (config.activation == "gelu_tanh" and not config.bias, "activation='gelu_tanh' with bias=False"),
+        (config.rope_theta % 1, f"rope_theta={config.rope_theta}, which is not a whole number"),
+        (
+            config.rope_scaling not in (None, RopeScaling()),
+            f"rope_scaling={config.rope_scaling} (up to 0.19, Megatron always computes {RopeScaling()})",
+        ),
         (config.position_offset, f"position_offset={config.position_offset}"),
         (config.activation == "relu", "activation='relu'"),
         (head not in ("gelu", config.activation), f"head_activation={head!r} with activation={config.activation!r}"),
@@ -184,8 +262,9 @@ def write_arguments(info: CheckpointInfo, config: ModelConfig, target: Target, d
     """Return the source's arguments, with those that describe the model and the layout brought up to date."""
     args = {
         "make_vocab_size_divisible_by": vocabulary_multiple(info),
-        "tokenizer_type": "GPT2BPETokenizer" if config.causal else "BertWordPieceLowerCase",
-        "seq_length": config.max_positions,
+        # Megatron Core lets a stored tokenizer type override the user's flag.
+        "tokenizer_type": None if target.core else "GPT2BPETokenizer" if config.causal else "BertWordPieceLowerCase",
+        "seq_length": config.context_length,
         "openai_gelu": False,
         "bias_gelu_fusion": False,
         **info.megatron,
@@ -195,6 +274,8 @@ def write_arguments(info: CheckpointInfo, config: ModelConfig, target: Target, d
     if _activations(args)[0] != config.activation or head not in (None, _activations(args)[1]):
         args["openai_gelu"] = head == "gelu_tanh"
         args["bias_gelu_fusion"] = config.activation == "gelu_tanh" and not args["openai_gelu"]
+    if target.core:
+        args |= _core_arguments(config)
     if not target.core and ("norm_epsilon" not in args or args.get("use_legacy_models") is False):
         args["layernorm_epsilon"] = config.norm_eps
     if target.core or "use_legacy_models" in args:

@@ -9,7 +9,7 @@ import re
 from workbench.models import ModelConfig, tensor_specs
 
 WORDS = "language_model.embedding.word_embeddings.weight"
-TIED_COPY = "word_embeddings_for_head.weight"
+OUTPUT = "word_embeddings_for_head.weight"  # An untied output layer, or the last stage's copy of the word table.
 
 # The usual spelling: Megatron Core's.
 _CORE = {
@@ -22,10 +22,14 @@ _CORE = {
     ".dense_h_to_4h.": ".linear_fc1.",
     ".dense_4h_to_h.": ".linear_fc2.",
 }
+# The usual spelling: Transformer Engine's, which fuses each of these norms with the linear layer after it.
+_ENGINE = {
+    ".input_layernorm.": ".self_attention.linear_qkv.layer_norm_",
+    ".post_attention_layernorm.": ".mlp.linear_fc1.layer_norm_",
+}
 # A pattern in another spelling: its usual spelling.
 _RENAMED = {
-    r"\.self_attention\.linear_qkv\.layer_norm_": ".input_layernorm.",
-    r"\.mlp\.linear_fc1\.layer_norm_": ".post_attention_layernorm.",
+    **{re.escape(engine): usual for usual, engine in _ENGINE.items()},
     **{("" if core[0] == "." else "^") + re.escape(core): usual for usual, core in _CORE.items()},
     r"language_model\.transformer\.": "language_model.encoder.",
     r"\.attention\.": ".self_attention.",
@@ -53,7 +57,10 @@ _LAYER_MODULES = {
     "attention.key": "self_attention.query_key_value",
     "attention.value": "self_attention.query_key_value",
     "attention.out": "self_attention.dense",
+    "attention.query_norm": "self_attention.q_layernorm",
+    "attention.key_norm": "self_attention.k_layernorm",
     "mlp_norm": "post_attention_layernorm",
+    "mlp.gate": "mlp.dense_h_to_4h",
     "mlp.up": "mlp.dense_h_to_4h",
     "mlp.down": "mlp.dense_4h_to_h",
     "cross_norm": "post_attention_layernorm",
@@ -71,8 +78,9 @@ def usual_spelling(key: str) -> str:
     return key
 
 
-def core_spelling(key: str) -> str:
-    for usual, core in _CORE.items():
+def core_spelling(key: str, engine: bool = False) -> str:
+    """Return Megatron Core's name, with ``engine`` that of Transformer Engine's layers and of ``torch_dist``."""
+    for usual, core in ({**_CORE, **_ENGINE} if engine else _CORE).items():
         key = key.replace(usual, core)
     return key
 
@@ -92,7 +100,7 @@ def shift_layer(key: str, by: int) -> str:
 
 
 def stored_tensors(config: ModelConfig) -> dict[str, tuple[str, ...]]:
-    """Map each of Megatron's tensor names to our tensors in it. A fused QKV tensor holds three, head by head."""
+    """Map each of Megatron's tensor names to our tensors in it. ``Fusion`` says how they are arranged."""
     specs, found = tensor_specs(config), dict[str, tuple[str, ...]]()
     for name in specs:
         tower, layer, module, role = re.fullmatch(  # type: ignore[union-attr]
@@ -105,5 +113,6 @@ def stored_tensors(config: ModelConfig) -> dict[str, tuple[str, ...]]:
             part = "post_inter_attention_layernorm" if after_cross else _LAYER_MODULES[module]
             theirs = f"language_model.encoder.{layer.replace('.encoder.', '.retriever.')}{part}"
         key = f"{tower and f'{tower}_model.'}{theirs}.{role}"
+        key = OUTPUT if name == "head.output.weight" else key
         found[key] = (*found.get(key, ()), name)
     return found

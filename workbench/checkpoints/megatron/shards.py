@@ -1,22 +1,19 @@
-"""Megatron's folders, and its two ways to store tensors: a file for each rank, or Distributed Checkpoint's pieces."""
+"""Megatron's folders, what their files say about the model, and the form with a file for each rank."""
 
-import io
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from workbench import store
-from workbench.checkpoints.files import read_settings, reading
+from workbench.checkpoints.files import reading
 from workbench.checkpoints.megatron import names
 from workbench.checkpoints.megatron.arguments import EQUAL_STAGES, check_readable, plain_arguments, transformer_settings
-from workbench.checkpoints.pickles import load_records, load_torch_file
-from workbench.checkpoints.pieces import Piece, Shape
+from workbench.checkpoints.pickles import load_torch_file
+from workbench.checkpoints.pieces import Piece
 from workbench.errors import Damaged, InvalidValue, check_int
 from workbench.models import stage_layers
 
@@ -26,7 +23,8 @@ RELEASE = "release"
 
 def is_megatron(path: Path) -> bool:
     """Whether this is a checkpoint's root, or the folder of one of its iterations."""
-    return (path / TRACKER).exists() or (path / "common.pt").exists() or any(path.glob("mp_rank_*"))
+    core = (path / "common.pt").exists() or ((path / "metadata.json").exists() and any(path.glob("*.distcp")))
+    return (path / TRACKER).exists() or core or any(path.glob("mp_rank_*"))
 
 
 def iteration_name(label: int | str) -> str:
@@ -75,13 +73,15 @@ class Stored:
     tp: int
     pp: int
     has_optimizer: bool
+    names: str = "nested"  # Or "local" or "transformer_engine", which are Megatron Core's.
     parts: dict[str, list[ShardPiece]] = field(default_factory=dict)
 
     def add(self, key: str, file: Path, piece: Piece, rank: int | None = None) -> None:
         self.parts.setdefault(key, []).append(ShardPiece(file, piece, rank))
 
 
-def _settings(file: Path, content: Any) -> Stored:
+def read_common(file: Path, content: Any) -> Stored:
+    """Read what a file holds besides its tensors."""
     with reading(file):
         if "args" not in content:
             raise InvalidValue(f"{file} holds no 'args', so its architecture is unknown; save it with Megatron's args.")
@@ -122,14 +122,14 @@ def read_rank_files(folder: Path) -> Stored:
         raise Damaged(f"{folder} holds no mp_rank_* folders; restore them from a copy of the checkpoint.")
     first = _weights_file(ranks[0])
     contents = {first: load_torch_file(first)}
-    stored = _settings(first, contents[first])
+    stored = read_common(first, contents[first])
     check_readable(first, stored.args, EQUAL_STAGES)
     expected = _shared_by_ranks(stored)
     for number in range(stored.tp * stored.pp):
         stage, rank = divmod(number, stored.tp)
         file = _weights_file(folder / rank_name(rank, stage, stored.pp))
         content = contents.pop(file, None) or load_torch_file(file)
-        for name, value in _shared_by_ranks(_settings(file, content)).items():
+        for name, value in _shared_by_ranks(read_common(file, content)).items():
             if value != expected[name]:
                 raise Damaged(
                     f"{file} has {name} {value}, but {first} has {expected[name]}; check that they belong together."
@@ -142,49 +142,7 @@ def read_rank_files(folder: Path) -> Stored:
             for index, chunk in enumerate(chunks):
                 layers = stage_layers(count, stored.pp * len(chunks), index * stored.pp + stage)
                 for key, tensor in _flatten(chunk):
+                    if re.match(r"decoder\.layers\.\d+\..*(input_layernorm\.|linear_qkv\.layer_norm_)", key):
+                        stored.names = "local" if "input_layernorm" in key else "transformer_engine"
                     stored.add(names.shift_layer(names.usual_spelling(key), layers.start), file, Piece.of(tensor), rank)
-    return stored
-
-
-def _read_piece(file: Path, start: int, length: int, sizes: Shape, layer: int | None) -> Tensor:
-    with reading(file), file.open("rb") as stream:
-        stream.seek(start)
-        tensor = load_torch_file(file, io.BytesIO(stream.read(length))).reshape(sizes)
-        return tensor if layer is None else tensor[layer]
-
-
-def read_distributed(folder: Path) -> Stored:
-    """Read Megatron Core's ``torch_dist`` form, which stacks the tensors of all layers on a new first axis."""
-    backend = read_settings(folder / "metadata.json").get("sharded_backend")
-    if backend != "torch_dist":
-        raise InvalidValue(f"{folder} was saved with the {backend!r} backend; save it as 'torch_dist' or 'torch'.")
-    stored = _settings(folder / "common.pt", load_torch_file(folder / "common.pt"))
-    records = load_records(folder / ".metadata")
-    with reading(folder / ".metadata"):
-        places = {
-            (index.state["fqn"], index.state.get("offset")): place.state
-            for index, place in records.state["storage_data"].items()
-        }
-        for place in places.values():
-            with reading(file := folder / Path(place["relative_path"]).name):
-                if min(place["offset"], place["length"]) < 0 or file.stat().st_size < place["offset"] + place["length"]:
-                    raise EOFError(f"it ends before byte {place['offset'] + place['length']:,}")
-        for name, record in records.state["state_dict_metadata"].items():
-            if name.startswith("optimizer."):
-                stored.has_optimizer = True
-            elif record.state and "_extra_state" not in name:
-                dtype, key = record.state["properties"].state[0], names.usual_spelling(name)
-                if not isinstance(dtype, torch.dtype):
-                    raise TypeError(f"{name} has no tensor type")
-                for chunk in record.state["chunks"]:
-                    offsets, sizes = (tuple(map(int, chunk.state[field])) for field in ("offsets", "sizes"))
-                    place = places[name, offsets]
-                    file = folder / Path(place["relative_path"]).name
-                    read = partial(_read_piece, file, place["offset"], place["length"], sizes)
-                    if not re.search(r"\.layers\.(?!\d)", key):
-                        stored.add(key, file, Piece(offsets, sizes, dtype, partial(read, None)))
-                        continue
-                    for layer in range(min(sizes[0], place["length"])):  # The length limits a damaged layer count.
-                        piece = Piece(offsets[1:], sizes[1:], dtype, partial(read, layer))
-                        stored.add(key.replace(".layers.", f".layers.{offsets[0] + layer}."), file, piece)
     return stored
