@@ -30,12 +30,14 @@ from workbench.train.log import peak_flops
 from workbench.train.memory import flops_per_token
 
 ROBERTA, GPT2 = "FacebookAI/roberta-base", "openai-community/gpt2"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Hub model, the width of a fresh 4-layer model in its place, and (batch, length, timed steps) on a CPU and on a GPU.
 CASES = {
     "roberta-base": (ROBERTA, None, (4, 128, 4), (32, 512, 30)),
     "4-layer-128": (ROBERTA, 128, (4, 128, 60), (32, 512, 30)),
     "4-layer-256": (ROBERTA, 256, (4, 128, 5), (32, 512, 30)),
     "gpt2": (GPT2, None, (2, 128, 4), (16, 1024, 30)),
+    "smollm2": (SMOL, None, (2, 128, 6), (16, 1024, 30)),
 }
 
 
@@ -93,7 +95,8 @@ def racing(base, weights, folder, device, warm_up):
                 bf16=config.precision == "bf16",
             )
             kind = transformers.AutoModelForMaskedLM if base is MaskedLM else transformers.AutoModelForCausalLM
-            InOrder(kind.from_pretrained(weights), arguments, train_dataset=rows, callbacks=[Turns()]).train()
+            model = kind.from_pretrained(weights, dtype=torch.float32)  # As ours, whatever type the file has.
+            InOrder(model, arguments, train_dataset=rows, callbacks=[Turns()]).train()
 
     return Racing
 
@@ -118,7 +121,7 @@ def measure(name, device, folder):
         save_checkpoints=False,
     )
     corpus = notebook.corpus("sample", folder / "corpus", hub, workers=1)
-    objective = racing(CausalLM if hub == GPT2 else MaskedLM, weights, folder, device, warm_up)
+    objective = racing(CausalLM if hub in (GPT2, SMOL) else MaskedLM, weights, folder, device, warm_up)
     trainer = wb.Trainer(weights, corpus, folder / "run", config, valid_fraction=0, objective=objective, device=device)
     last = trainer.fit().metrics.iloc[-1]
     seconds = json.loads((folder / "seconds.json").read_text())

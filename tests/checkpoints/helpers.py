@@ -1,8 +1,10 @@
+import json
 import warnings
 from contextlib import contextmanager
 
 import numpy as np
 import torch
+import transformers
 
 from tests.models.tiny import tiny_model
 from workbench.checkpoints import CheckpointInfo, convert, save_sharded
@@ -63,12 +65,26 @@ def editing(file):
     """Change what one of Megatron's files holds."""
     content = load_torch_file(file)
     yield content
-    if isinstance(getattr(content.get("args"), "model_type", None), StandIn):
-        del content["args"].model_type
-    content.pop("rng_state", None)
+    for name, value in list(getattr(content.get("args"), "__dict__", {}).items()):
+        if isinstance(value, StandIn):
+            delattr(content["args"], name)
+    for name in ("rng_state", "rerun_state_machine"):
+        content.pop(name, None)
     torch.save(content, file.with_suffix(".new"))
     file.with_suffix(".new").replace(file)
 
 
 def snapshot(folder):
     return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in folder.rglob("*")}
+
+
+def reloaded(folder):
+    (name,) = json.loads((folder / "config.json").read_text())["architectures"]
+    model, report = getattr(transformers, name).from_pretrained(folder, output_loading_info=True, dtype=torch.float32)
+    assert not any(report.values()), report
+    return model.requires_grad_(False)
+
+
+def edit_settings(folder, **settings):
+    file = folder / "config.json"
+    file.write_text(json.dumps({**json.loads(file.read_text()), **settings}))

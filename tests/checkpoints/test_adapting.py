@@ -63,3 +63,25 @@ def test_towers_start_from_an_encoder_without_a_head(tmp_path):
     assert_close(load_model(source).embed_query(ids), encoder(ids).last_hidden_state.mean(1))
     with pytest.raises(WorkbenchError, match=r"lacks head\.dense\.weight.*random"):
         load_model(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("DistilBert", {"dim": 16, "n_layers": 2, "n_heads": 4, "hidden_dim": 24}),
+        ("MPNet", {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 24}),
+    ],
+)
+def test_distilbert_and_mpnet_start_a_biencoder(tmp_path, family, sizes):
+    encoder = getattr(transformers, f"{family}Model")
+    theirs = scramble(encoder(encoder.config_class(vocab_size=37, max_position_embeddings=200, **sizes)))
+    theirs.save_pretrained(tmp_path / "source")
+    ids = tokens(2, 180)  # It is longer than MPNet's farthest bucket.
+    ids[0, 50:] = 1
+    mask = ids != 1
+    want = (theirs(ids, attention_mask=mask)[0] * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+    start = pickle.loads(pickle.dumps(as_biencoder(tmp_path / "source", pooling="mean", projection=0)))
+    assert not start.fresh
+    model = load_model(quiet_convert(start, tmp_path / "out", "workbench", tp=2))
+    for embed in (model.embed_query, model.embed_context):
+        torch.testing.assert_close(embed(ids, mask), want, atol=1e-5, rtol=0)

@@ -1,4 +1,3 @@
-import json
 import re
 
 import pytest
@@ -7,7 +6,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-from tests.checkpoints.helpers import TOLERANCE, expected, quiet_convert, saved
+from tests.checkpoints.helpers import TOLERANCE, edit_settings, expected, quiet_convert, reloaded, saved
 from tests.models.tiny import scramble, tokens
 from workbench.checkpoints import Checkpoint, CheckpointInfo, convert, load_model, save_sharded
 from workbench.errors import WorkbenchError
@@ -33,13 +32,6 @@ def theirs(name, folder, **options):
     model = scramble(model_class(settings)).requires_grad_(False)
     model.save_pretrained(folder, **options)
     return model
-
-
-def reloaded(folder):
-    (name,) = json.loads((folder / "config.json").read_text())["architectures"]
-    model, report = getattr(transformers, name).from_pretrained(folder, output_loading_info=True, dtype=torch.float32)
-    assert not any(report.values()), report
-    return model.requires_grad_(False)
 
 
 @pytest.mark.parametrize("name", CLASSES)
@@ -124,15 +116,10 @@ def test_missing_and_untied_tensors_are_named(tmp_path):
         load_model(tmp_path / "source")
 
 
-def edit_settings(folder, **settings):
-    file = folder / "config.json"
-    file.write_text(json.dumps({**json.loads(file.read_text()), **settings}))
-
-
 @pytest.mark.parametrize(
     ("kind", "name", "value"),
     [
-        ("gpt", "model_type", "llama"),
+        ("gpt", "model_type", "gemma"),
         ("gpt", "scale_attn_by_inverse_layer_idx", True),
         ("gpt", "is_causal", False),
         ("gpt", "quantization_config", {"quant_method": "fp8"}),

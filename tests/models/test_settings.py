@@ -14,10 +14,13 @@ CHANGES = {
     "bert": {"kind": "gpt", "layers": 3, "hidden": 24, "ffn_hidden": 8, "vocab_size": 40, "max_positions": 9}
     | {"padded_vocab_size": 40, "binary_head": True, "heads": 2, "head_size": 6, "positions": "rotary"}
     | {"position_offset": 2, "norm": "post", "norm_eps": 0.1, "activation": "relu", "head_activation": "relu"}
-    | {"token_types": 2, "init": "fan_in", "init_std": 0.5, "dropout": 0.5, "attention_dropout": 0.5},
+    | {"token_types": 2, "init": "fan_in", "init_std": 0.5, "dropout": 0.5, "attention_dropout": 0.5}
+    | {"kv_heads": 2, "norm_type": "rms", "qk_norm": True, "tie_embeddings": False}
+    | {"bias": False, "qkv_bias": False, "mlp_bias": False},
     "retro": {"retro_layers": (1, 2), "encoder_layers": 1, "encoder_norm": False, "cross_attention": "copy_ready"}
-    | {"neighbor_chunks": 1},
-    "biencoder": {"tower": "bag", "shared_towers": True, "pooling": "mean", "projection": 8, "normalize": True},
+    | {"neighbor_chunks": 1, "rope_theta": 100, "rope_scaling": {"original_max_position_embeddings": 8}},
+    "biencoder": {"tower": "bag", "shared_towers": True, "pooling": "mean", "projection": 8, "normalize": True}
+    | {"relative_positions": True},
 }
 
 
@@ -39,8 +42,8 @@ def test_a_changed_setting_changes_the_model(kind, name):
 
 
 def test_no_setting_is_left_out():
-    """These three describe what the model is fed, or wrap another model."""
-    others = {"chunk_length", "num_neighbors", "huggingface"}
+    """These describe what the model is fed, or wrap another model."""
+    others = {"chunk_length", "num_neighbors", "sliding_window", "huggingface"}
     assert others.union(*CHANGES.values()) == {field.name for field in dataclasses.fields(wb.ModelConfig)}
 
 

@@ -4,6 +4,11 @@ import torch
 
 from workbench.models import ModelConfig, build_model
 
+LLAMA = {
+    **{"positions": "rotary", "rope_theta": 500_000, "kv_heads": 2, "norm_type": "rms", "activation": "swiglu"},
+    **{"bias": False, "tie_embeddings": False},
+}
+
 
 def tiny_config(**settings):
     return ModelConfig(**{"layers": 2, "hidden": 16, "heads": 4, "vocab_size": 37, "max_positions": 24, **settings})

@@ -75,9 +75,9 @@ class ModelConfig:
         layers: The number of transformer layers.
         hidden: The width of the hidden states.
         heads: The number of attention heads.
-        kv_heads: The number of key-value heads in self-attention (grouped-query attention). None means ``heads``.
         dropout: The dropout rate after the embedding and on each residual branch.
         attention_dropout: The dropout rate of the attention weights. None means ``dropout``.
+        kv_heads: The number of key-value heads in self-attention (grouped-query attention). None means ``heads``.
         head_size: The width of one attention head. None means ``hidden / heads``.
         ffn_hidden: The width of the feed-forward network. None means ``4 * hidden``.
         vocab_size: The number of tokens. With None, the Trainer takes it from the data.

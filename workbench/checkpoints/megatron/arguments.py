@@ -161,7 +161,7 @@ def _core_arguments(config: ModelConfig) -> dict[str, Any]:
         "swiglu": config.activation == "swiglu",
         "bias_gelu_fusion": config.activation == "gelu_tanh",
         "add_bias_linear": config.bias,
-        "add_qkv_bias": config.has_qkv_bias,
+        **({} if config.bias else {"add_qkv_bias": config.has_qkv_bias}),
         "untie_embeddings_and_output_weights": not config.tie_embeddings,
         "window_size": config.sliding_window and (config.sliding_window - 1, 0),
         "position_embedding_type": "rope" if rotary else "learned_absolute",
@@ -262,8 +262,7 @@ def write_arguments(info: CheckpointInfo, config: ModelConfig, target: Target, d
     """Return the source's arguments, with those that describe the model and the layout brought up to date."""
     args = {
         "make_vocab_size_divisible_by": vocabulary_multiple(info),
-        # Megatron Core lets a stored tokenizer type override the user's flag.
-        "tokenizer_type": None if target.core else "GPT2BPETokenizer" if config.causal else "BertWordPieceLowerCase",
+        "tokenizer_type": "GPT2BPETokenizer" if config.causal else "BertWordPieceLowerCase",
         "seq_length": config.context_length,
         "openai_gelu": False,
         "bias_gelu_fusion": False,

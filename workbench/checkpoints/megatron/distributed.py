@@ -109,7 +109,10 @@ def write_entries(file: Path, entries: Iterable[Entry]) -> None:
     # torch never checks these CRCs, and computing them would take as long as writing.
     with WeightsFile(file) as stream, config.patch({"save.compute_crc32": False}):  # type: ignore[attr-defined]
         for entry in entries:
-            torch.save([None] if entry.piece is None else entry.piece.read(), stream)
+            try:
+                torch.save([None] if entry.piece is None else entry.piece.read(), stream)
+            except RuntimeError as error:  # torch hides a failed write, such as on a full disk, behind its own error.
+                raise error.__context__ or error from None
             ends.append(stream.tell())
         stream.write(np.array(ends, "<i8").tobytes())
 

@@ -8,7 +8,7 @@ def versions(source: Source) -> str | None:
         return None
     if source.megatron_names == "nested":
         return "Megatron-LM up to Core 0.17. Later versions report success and load no weights"
-    return "Megatron Core 0.13 to 0.19"
+    return "Megatron Core (tested with 0.19)"
 
 
 def flags(source: Source) -> str:

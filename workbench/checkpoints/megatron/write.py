@@ -82,6 +82,8 @@ class MegatronWriter(Writer):
         self._engine = not self.per_rank or source.megatron_names == "transformer_engine"
         self._tensors = names.stored_tensors(self.config)
         self._args = write_arguments(source.info, self.config, target, self.dtype(next(iter(self.specs))))
+        if needs_core(config) or not self.per_rank:  # A guess would override the tokenizer in the user's flags.
+            self._args["tokenizer_type"] = source.info.megatron.get("tokenizer_type")
         if not self.per_rank:
             self._args |= {"ckpt_format": "torch_dist", "use_dist_ckpt": True}
         elif target.core:
