@@ -129,7 +129,13 @@ class OwnNetwork(Network):
 
     def run(self, tokens: np.ndarray, rows: np.ndarray, cache: Any, keep: bool, **inputs: Tensor) -> tuple[Tensor, Any]:
         cache, select = cache or (Cache() if keep else None), self.tensor([np.isin(np.arange(len(tokens)), rows)])
-        return self.module(self.tensor([tokens]), select=select, cache=cache, **inputs).logits, cache
+
+        def spread(_layer: Any, _inputs: Any, output: Tensor) -> Tensor:
+            return output.new_zeros(*select.shape, output.shape[-1]).index_put_((select,), output)
+
+        last = [*self.module.layers.values()][-1].mlp  # Nothing reads its output at the other rows.
+        with last.register_forward_pre_hook(lambda _, given: given[0][select]), last.register_forward_hook(spread):
+            return self.module(self.tensor([tokens]), select=select, cache=cache, **inputs).logits, cache
 
 
 class TransformersNetwork(Network):

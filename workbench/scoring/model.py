@@ -106,7 +106,8 @@ class CausalModel:
         def record(_layer: Any, arguments: tuple[Tensor, ...], named: dict[str, Tensor]) -> None:
             keys.append((*arguments, *named.values())[0].flatten(0, -2))
 
-        layers = [layer for name, layer in self.network.module.named_modules() if _FEED_FORWARD.fullmatch(f".{name}")]
+        named = self.network.module.named_modules()
+        layers = [layer for name, layer in named if _FEED_FORWARD.fullmatch(name) and ".encoder." not in name]
         hooks = [layer.register_forward_pre_hook(record, with_kwargs=True) for layer in layers[-1:]]
         try:
             yield keys
