@@ -22,7 +22,8 @@ from workbench.scoring.model import CausalModel
 from workbench.scoring.perplexity import named_methods
 from workbench.scoring.sources import Source, as_source
 
-TEMPLATE = "{passages}Question: {question}\nShort answer:"
+# The worked example shows that an answer is a few words. Without it, a model writes sentences or an empty line.
+TEMPLATE = "{passages}Q: What is the capital of France?\nA: Paris\nQ: {question}\nA:"
 _STEP_QUESTIONS = 8
 
 
@@ -94,7 +95,7 @@ def answer(
         retrievers: A name for each ``Retriever``, ``RetroInspector`` or function from queries to passages.
         num_passages: How many passages the prompt holds. The best one comes last.
         methods: Also answer with these ways of reading, by name, from the prompt without passages.
-        template: The prompt, with ``{passages}`` and ``{question}``. Worked examples can stand before them.
+        template: The prompt, with ``{passages}`` and ``{question}``. The default holds one worked example.
         max_tokens: The longest answer.
         limit: Answer only this many questions, drawn at random.
         seed: Chooses those questions and the intervals' resamples.
