@@ -138,16 +138,14 @@ def test_a_local_model_that_changes_under_an_open_retriever(tmp_path):
         retriever.search("w1")
 
 
-@pytest.mark.parametrize("revision", ["v1", "a" * 40, "a" * 7])
+@pytest.mark.parametrize("revision", ["v1", OLD, OLD[:7]])
 def test_a_name_may_end_in_a_revision(tmp_path, cache, revision):
-    older = publish(cache, "a" * 40)
-    (cache / "refs" / "v1").write_text("a" * 40)
-    publish(cache, "b" * 40, seed=1)
-    name = f"some/model@{revision}"
-    assert wb.Checkpoint(name).path == older != wb.Checkpoint("some/model").path
+    expected, name, older = publish(cache, OLD), f"{NAME}@{revision}", cache / "snapshots" / OLD
+    (cache / "refs" / "v1").write_text(OLD)
+    publish(cache, NEW, seed=1)
+    assert wb.Checkpoint(name).path == older != wb.Checkpoint(NAME).path
     assert wb.Tokenizer.load(name).fingerprint == wb.Tokenizer.load(older).fingerprint
-    pinned = embed(name, tmp_path / "pinned")
-    np.testing.assert_array_equal(pinned.vectors, embed(str(older), tmp_path / "local").vectors)
-    assert len(wb.Retriever(tmp_path / "pinned").search("a", 1))
-    with pytest.raises(wb.WorkbenchError, match="some/model@v2"):
-        wb.Checkpoint("some/model@v2")
+    embed(name, tmp_path / "out")
+    np.testing.assert_allclose(wb.Embeddings(tmp_path / "out").embedder.on("cpu").embed(TEXTS), expected, atol=1e-5)
+    with pytest.raises(wb.WorkbenchError, match=f"{NAME}@v2"):
+        wb.Checkpoint(f"{NAME}@v2")

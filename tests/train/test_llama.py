@@ -82,7 +82,7 @@ def test_the_estimate_counts_the_activations_that_autograd_keeps(corpus, tmp_pat
 
 @pytest.mark.parametrize("added", [[], ["<new>"]])
 def test_the_chat_template_and_generation_settings_survive_training_and_megatron(corpus, tmp_path, added):
-    first = fit_here(trainer(corpus, tmp_path / "first", "llama"))
+    first = fit_here(trainer(corpus, tmp_path / "first", "mistral"))
     source = quiet_convert(first, tmp_path / "exported", "huggingface").path
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     tokenizer.chat_template = "{% for message in messages %}{{ message.content }}{{ eos_token }}{% endfor %}"

@@ -25,7 +25,7 @@ COUNTERS = "workbench_counters"  # The key in config.json that holds the step an
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 # These tensors may be left out: buffers, and a pooler that no head reads.
-_UNUSED = re.compile(r"\.(attn\.(masked_)?bias|inv_freq|position_ids|token_type_ids|pooler\.dense\.(weight|bias))$")
+_UNUSED = re.compile(r"(^|\.)(attn\.(masked_)?bias|inv_freq|position_ids|token_type_ids|pooler\.dense\.(weight|bias))$")
 # Their copies of tied weights, and the weight of ours that each must equal.
 _TIED = {
     "lm_head.weight": "embedding.words.weight",
