@@ -34,6 +34,7 @@ gpu-check:
 
 bench: $(VENV)/.installed-dev
 	test -d $(VENV)/rivals || $(PIP) --no-deps --target $(VENV)/rivals retro-pytorch==0.3.9 einops
+	test -d $(VENV)/rivals/tokengrams || $(PIP) --no-deps --target $(VENV)/rivals tokengrams==0.3.3
 	@status=0; for script in benchmarks/[a-z]*.py; do \
 	    echo "== $$script"; PYTHONPATH=$(VENV)/rivals "$(BIN)/python" $$script || status=1; \
 	done; exit $$status

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from workbench import store
+from workbench import launch, store
 from workbench.analysis.audit import audit
+from workbench.analysis.leaks import Leak
 from workbench.analysis.marks import Marks
 from workbench.analysis.survey import Passages, Place, Survey, choose_samples, compare_neighbors
 from workbench.corpus import Blend, Corpus, Tokenizer, as_blend
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from workbench.inference.evaluation import Evaluation
     from workbench.inference.explanation import Edits
     from workbench.inference.generation import Generation
+    from workbench.matching import SuffixIndex
     from workbench.views.neighbor_browser import NeighborBrowser
     from workbench.views.statistics import Statistics
 
@@ -124,6 +126,30 @@ class RetroInspector(MegatronMethods):
         scores, ids = self.searcher([text], min(check_int("k", k), len(self.database)))
         tokens = np.array([self.tokenizer.encode(text) or [-1]] * 2)
         return neighbor_table(self.database, ids[0], scores[0], tokens, np.array([[True], [False]]))
+
+    def find(self, text: str, limit: int | None = 100) -> pd.DataFrame:
+        """Where ``text`` occurs word for word, in both splits: up to ``limit`` rows, as in ``SuffixIndex.find``.
+
+        ``data_key``, ``sample_id`` and ``chunk_id`` name the chunk in which each hit starts. A small folder is indexed
+        at the first search, and a large or read-only one needs ``index_text``.
+        """
+        return self.database.exact.table(self.database.exact.find(text, limit))
+
+    def index_text(
+        self,
+        out: store.StrPath | None = None,
+        *,
+        workers: int | None = None,
+        nodes: launch.Nodes | None = None,
+        overwrite: bool = False,
+    ) -> dict[str, SuffixIndex]:
+        """Build or open a ``SuffixIndex`` for each split. ``find`` and this inspector's browsers then use them.
+
+        They are kept in this folder, or in ``out``. ``workers``, ``nodes`` and ``overwrite`` are as in their ``build``.
+        """
+        resources = Resources(workers, nodes=nodes or launch.Nodes(), overwrite=overwrite)
+        self.database.exact.build(None if out is None else store.as_path("out", out), resources)
+        return dict(self.database.exact.indexes)
 
     def neighbors_for(
         self, corpus: Corpus | Blend, out: store.StrPath, *, workers: int | None = None, overwrite: bool = False
@@ -395,10 +421,10 @@ class RetroInspector(MegatronMethods):
             beside: Another inspector over the same chunks, whose neighbors are shown next to these.
             marks: A JSON Lines file in which to keep the marks that you give to neighbors.
         """
-        if isinstance(sample_id, Place):
-            sample_id, chunk_id, data_key = sample_id
-        elif isinstance(sample_id, Passages):
+        if isinstance(sample_id, Leak | Passages):
             sample_id, examples = 0, sample_id
+        elif isinstance(sample_id, Place):
+            sample_id, chunk_id, data_key = sample_id
         options: dict[str, Any] = {"examples": examples, "marks": marks}
         if model is not None:
             from workbench.views.explain_browser import ExplainBrowser

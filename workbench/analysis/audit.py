@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from workbench.analysis.leaks import leak_between
 from workbench.analysis.survey import Passages, Place, batches, choose_samples
 from workbench.corpus.duplicates import Documents, Signatures
 from workbench.database import ChunkDatabase, Sample, Split
 from workbench.database.retrieved import retrieve
+from workbench.matching.quoting import PASSAGE, find_quotes
 from workbench.retrieval.blocks import sample_rows
 
 if TYPE_CHECKING:
@@ -28,9 +30,10 @@ _CHECKS: dict[str, tuple[str, float | None]] = {
     "hub chunks": ("database chunks retrieved over 10 times as often as the average, and over 20 times", 0.001),
     "nearly all padding": ("database chunks of which at most a sixteenth is text", 0.1),
     "unreadable blocks": ("files of neighbors that are missing, short or corrupt", None),
-    "validation leaks": ("validation documents with a near copy in the database", None),
+    "validation leaks": ("validation documents that the database nearly copies, or quotes nearly whole", None),
     "near-duplicate documents": ("database documents that nearly copy an earlier one", 0.05),
     "recall": ("true nearest neighbors that are not among those stored", 1 - _LEAST_RECALL),
+    "quoted passages": (f"other validation documents that share {PASSAGE} tokens in a row with the database", 0),
 }
 
 
@@ -70,12 +73,15 @@ def _sampled(documents: Documents, share: float, seed: int) -> Documents:
     return documents.only(ids.start + rows if isinstance(ids, range) else np.asarray(ids)[rows])
 
 
+def _named(signatures: Signatures, row: int) -> tuple[int, int]:
+    return int(signatures.dataset[row]), int(signatures.document[row])
+
+
 class _Audit:
     def __init__(self, database: ChunkDatabase, limit: int | None, seed: int) -> None:
         self._database, self._limit, self._seed = database, limit, seed
         self.findings: dict[str, _Finding] = defaultdict(_Finding)
         self._retrieved: list[np.ndarray] = [np.empty(0, np.int64)]
-        self._valid_places: dict[tuple[int, int], Place] = {}
 
     def samples(self, split: Split) -> None:
         unread: dict[int, str] = {}
@@ -105,10 +111,6 @@ class _Audit:
             places = [Place(int(batch.number[row]), chunk, split.name) for row, chunk in rows]
             self.findings[check].add(counts.sum(), checked, places)
         self._retrieved.append(ids[real])
-        if split.name == "valid":
-            for (row, chunk), document in np.ndenumerate(batch.documents[:, :-1]):
-                place = Place(int(batch.number[row]), chunk, "valid")
-                self._valid_places.setdefault((int(batch.dataset[row]), int(document)), place)
 
     def hubs(self) -> None:
         retrieved = np.concatenate(self._retrieved)
@@ -131,28 +133,34 @@ class _Audit:
     def copies(self) -> None:
         database = self._database
         share = min(1.0, 4 * (self._limit or len(database)) / len(database))
-        stored = Signatures([_sampled(part, share, self._seed) for part in database.train.documents()])
-        for check in ("near-duplicate documents", "validation leaks") if share < 1 else ():
+        stored = Signatures(read := [_sampled(part, share, self._seed) for part in database.train.documents()])
+        for check in ("near-duplicate documents", "validation leaks", "quoted passages") if share < 1 else ():
             self.findings[check].partial = True
             self.findings[check].detail = f"Only {share:.1%} of the database was read; pass limit=None to read all."
 
         def first_chunk(row: int) -> int:
-            return database.first_chunk(int(stored.dataset[row]), int(stored.document[row]))
+            return database.first_chunk(*_named(stored, row))
 
         copies = stored.copies_in(stored)
         pairs = (Passages(first_chunk(row), first_chunk(other)) for row, other in list(copies.items())[:_EXAMPLES])
         self.findings["near-duplicate documents"].add(len(copies), len(stored), [p for p in pairs if p.chunk >= 0])
         if "valid" in database.splits:
-            parts = database.split("valid").documents()
-            share = min(1.0, (self._limit or 2**62) / max(1, sum(len(part.ids) for part in parts)))
-            valid = Signatures([_sampled(part, share, self._seed) for part in parts])
-            self.findings["validation leaks"].partial |= share < 1
-            leaks = valid.copies_in(stored)
-            self.findings["validation leaks"].add(len(leaks), len(valid), [])
-            for row, other in list(leaks.items())[:_EXAMPLES]:
-                place = self._valid_places.get((int(valid.dataset[row]), int(valid.document[row])))
-                if place is not None or first_chunk(other) >= 0:
-                    self.findings["validation leaks"].examples.append(place or Passages(first_chunk(other)))
+            self._leaks(read, stored)
+
+    def _leaks(self, read: list[Documents], stored: Signatures) -> None:
+        database, parts = self._database, self._database.split("valid").documents()
+        share = min(1.0, (self._limit or 2**62) / max(1, sum(len(part.ids) for part in parts)))
+        valid = Signatures(asked := [_sampled(part, share, self._seed) for part in parts])
+        quotes = find_quotes(asked, read, database.tokenizer.vocab_size)
+        leaks = {quote.document: quote.source for quote in quotes if quote.whole}
+        leaks |= {_named(valid, row): _named(stored, other) for row, other in valid.copies_in(stored).items()}
+        passages = {quote.document: quote.source for quote in quotes if quote.document not in leaks}
+        for check, pairs in (("validation leaks", leaks), ("quoted passages", passages)):
+            finding = self.findings[check]
+            examples: list[Place] = [leak_between(database, *pair) for pair in sorted(pairs.items())[:_EXAMPLES]]
+            finding.add(len(pairs), len(valid), examples)
+            finding.partial |= share < 1
+            finding.detail = f"The first is {examples[0]!r}. {finding.detail}" if examples else finding.detail
 
     def recall(self) -> None:
         finding = self.findings["recall"]

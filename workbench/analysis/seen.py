@@ -1,4 +1,4 @@
-"""Seen text: validation documents that a model trained on, or that nearly copy text which the model could read."""
+"""Seen text: validation documents that a model trained on, or that copy or quote text which it could read."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from workbench.corpus import Tokenizer
 from workbench.corpus.duplicates import Documents, near_copies
 from workbench.corpus.splitting import SplitRecord, is_held_out, text_key
 from workbench.database import Split
+from workbench.matching.quoting import Quote, find_quotes
 
 if TYPE_CHECKING:
     from workbench.checkpoints.history import History, Training
@@ -21,6 +22,7 @@ Seen = dict[tuple[int, int], str]
 """(dataset, document) -> why it is seen text."""
 
 TRAINED, COPY, GROUP = "trained on", "nearly copied in the training text", "in a group of the training text"
+QUOTED = "quoted in the training text"
 _MOST_CHUNKS_SEARCHED = 1_000_000
 
 
@@ -59,8 +61,13 @@ def trained_on(
     return np.asarray(documents.ids, np.int64)[seen]
 
 
-def _seen(split: Split, histories: Sequence[History], scored: list[Documents], leaks: list[np.ndarray]) -> Seen:
-    """Of the ``scored`` documents, those that a model trained on, their near copies, and the database's ``leaks``."""
+def _seen(
+    split: Split, histories: Sequence[History], scored: list[Documents], leaks: list[np.ndarray], quotes: list[Quote]
+) -> Seen:
+    """Of the ``scored`` documents, those that a model trained on, and those that copy or quote such a one.
+
+    ``leaks`` and ``quotes`` are what the database holds of them.
+    """
     database = split.database
     trained = [trained_on(histories, *pair, database.tokenizer) for pair in zip(scored, split.records, strict=True)]
     known = [documents.only(ids) for documents, ids in zip(scored, trained, strict=True)]
@@ -68,7 +75,12 @@ def _seen(split: Split, histories: Sequence[History], scored: list[Documents], l
     unknown = any(run.data and not run.hashed for history in histories for run in history.trainings)
     known += [d if unknown else d.only(trained_on(histories, d, None, None)) for d in database.dropped_documents()]
     copies = [] if split.name == "train" else near_copies(scored, known)
-    return {
+    if split.name != "train":
+        others = [
+            documents.only(np.setdiff1d(documents.ids, ids)) for documents, ids in zip(scored, trained, strict=True)
+        ]
+        quotes = quotes + find_quotes(others, known, database.tokenizer.vocab_size)
+    return {quote.document: QUOTED for quote in quotes if quote.whole} | {
         (dataset, document): reason
         for reason, datasets in ((GROUP, split.divided), (COPY, copies), (COPY, leaks), (TRAINED, trained))
         for dataset, ids in enumerate(datasets)
@@ -78,7 +90,8 @@ def _seen(split: Split, histories: Sequence[History], scored: list[Documents], l
 
 def seen_documents(split: Split, histories: Sequence[History]) -> Seen:
     """The documents of a split that are not a fair test of these models."""
-    return _seen(split, histories, split.documents(), [] if split.name == "train" else split.leaks)
+    leaks, quotes = ([], []) if split.name == "train" else (split.leaks, split.quotes)
+    return _seen(split, histories, split.documents(), leaks, quotes)
 
 
 def are_unseen(dataset: int, documents: list[int], seen: Seen) -> bool:
@@ -110,11 +123,12 @@ class SeenLabels:
         return seen_chunks(split, number, self._of_split[split])
 
     def _of_sample(self, split: Split, number: int) -> Seen:
-        (dataset, chunks), leaks = split.chunk_documents(number), []
+        (dataset, chunks), leaks, quotes = split.chunk_documents(number), [], []
         own = sorted({document for chunk in chunks for document in chunk})
         scored = [each.only(own if n == dataset else []) for n, each in enumerate(split.documents())]
         if split.name != "train":
             found, stored = split.database.chunks(split.sample(number).neighbors), split.database.train.documents()
             read = [each.only(np.unique(found.document[found.dataset == n])) for n, each in enumerate(stored)]
             leaks = near_copies(scored, read)
-        return _seen(split, self._histories, scored, leaks)
+            quotes = find_quotes(scored, read, split.database.tokenizer.vocab_size)
+        return _seen(split, self._histories, scored, leaks, quotes)

@@ -14,7 +14,9 @@ import numpy as np
 from workbench.corpus import Tokenizer
 from workbench.corpus.duplicates import Documents, near_copies
 from workbench.corpus.splitting import SplitRecord
+from workbench.database.exact import ExactSearch
 from workbench.errors import InvalidValue, check_choice, check_id, check_int
+from workbench.matching.quoting import Quote, find_quotes
 from workbench.retrieval.blocks import HasBlocks
 
 
@@ -106,9 +108,24 @@ class Split(ABC):
     def chunk_documents(self, number: int) -> tuple[int, list[list[int]]]:
         """A sample's dataset, and the documents that have tokens in each of its chunks and in the one after them."""
 
+    @property
     @abstractmethod
+    def text_fingerprint(self) -> str:
+        """Identifies the documents and their tokens."""
+
+    @abstractmethod
+    def find_token(self, dataset: int, document: int, offset: int) -> Iterator[tuple[int, int]]:
+        """Each sample that holds this token of this document, with the token's position in it."""
+
     def find_chunk(self, dataset: int, document: int, offset: int) -> Iterator[tuple[int, int]]:
         """Each (sample, chunk) that starts at this token of this document."""
+        length = self.database.chunk_length
+        return ((number, at // length) for number, at in self.find_token(dataset, document, offset) if not at % length)
+
+    @cached_property
+    def quotes(self) -> list[Quote]:
+        """The documents of a held-out split that share a passage with the database."""
+        return find_quotes(self.documents(), self.database.train.documents(), self.database.tokenizer.vocab_size)
 
     @cached_property
     def leaks(self) -> list[np.ndarray]:
@@ -198,6 +215,14 @@ class ChunkDatabase(ABC):
     @abstractmethod
     def first_chunk(self, dataset: int, document: int) -> int:
         """The id of a document's first chunk, or -1 if the database does not hold the document."""
+
+    @cached_property
+    def exact(self) -> ExactSearch:
+        return ExactSearch(self)
+
+    def index_folder(self) -> Path | None:
+        """Where the splits' suffix indexes belong, or None if nothing may be written here."""
+        return None
 
     def dropped_documents(self) -> list[Documents]:
         """The training documents that were left out of the database as leaks."""

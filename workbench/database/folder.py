@@ -82,6 +82,10 @@ class FolderDatabase(ChunkDatabase):
     def first_chunk(self, dataset: int, document: int) -> int:
         return self.table.row_at(dataset, document, 0)
 
+    def index_folder(self) -> Path:
+        self.check_unchanged("chunk")
+        return self.project.folder("chunk")
+
     def dropped_documents(self) -> list[Documents]:
         if self.table.dropped:
             self.check_unchanged("chunk")
@@ -181,10 +185,15 @@ class FolderSplit(Split):
         dataset, rows = self._rows(np.array([number]))
         return int(dataset[0]), [[each] if each >= 0 else [] for each in self.table.read(rows[0]).document.tolist()]
 
-    def find_chunk(self, dataset: int, document: int, offset: int) -> Iterator[tuple[int, int]]:
-        if (row := self.table.row_at(dataset, document, offset)) >= 0:
+    @property
+    def text_fingerprint(self) -> str:
+        return self.table.fingerprint
+
+    def find_token(self, dataset: int, document: int, offset: int) -> Iterator[tuple[int, int]]:
+        length = self.database.chunk_length
+        if (row := self.table.row_at(dataset, document, offset - offset % length)) >= 0:
             number, chunk = divmod(row - int(self.table.edges[dataset]), self.database.chunks_per_sample)
-            yield int(self._edges[dataset]) + number, chunk
+            yield int(self._edges[dataset]) + number, chunk * length + offset % length
 
     @cached_property
     def leaks(self) -> list[np.ndarray]:

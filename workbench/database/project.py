@@ -16,6 +16,7 @@ import numpy as np
 
 from workbench import store
 from workbench.database.chunk_table import ChunkTable
+from workbench.database.exact import index_name
 from workbench.database.restriction import Restriction
 from workbench.errors import Conflict, Damaged, NotFound, WorkbenchError
 from workbench.retrieval import Embeddings
@@ -171,7 +172,7 @@ def is_stage_folder(folder: Path) -> bool:
 
 def remove_stage(folder: Path) -> None:
     """Delete a stage's results. Links and their targets stay, because another Retro folder may read them."""
-    for result in (*(folder / split for split in SPLITS), folder):
+    for result in (*(folder / name for name in (*map(index_name, SPLITS), *SPLITS)), folder):
         if result.is_dir() and not (folder.is_symlink() or result.is_symlink()):
             for note in (NOTE, LOCATION):
                 (result / note).unlink(missing_ok=True)

@@ -11,6 +11,7 @@ from workbench.inference.live import search_chunks
 from workbench.inference.networks import evaluating
 from workbench.inference.readers import Neighbors, Reader
 from workbench.inference.sampling import Sampler
+from workbench.matching import SuffixIndex, Trace
 
 
 def _longest_match(tokens: np.ndarray, others: np.ndarray) -> tuple[int, int, int]:
@@ -64,6 +65,11 @@ class Generation:
         table = pd.DataFrame(spans, columns=["start", "end", "text", "chunk", "title", "offset"])
         table["text"] = ["".join(pieces[start:end]) for start, end in zip(table["start"], table["end"], strict=True)]
         return table.astype({"start": int, "end": int, "text": str, "chunk": "Int64", "title": str, "offset": "Int64"})
+
+    def trace(self, suffixes: SuffixIndex | None = None) -> Trace:
+        """``suffixes.trace`` of the continuation. By default it searches all the training text of the Retro folder."""
+        index = self.database.exact.indexes["train"] if suffixes is None else suffixes
+        return index.trace("".join(self.spans["text"]))
 
     def __repr__(self) -> str:
         copied = self.spans.dropna(subset="chunk")

@@ -14,7 +14,7 @@ import numpy as np
 from workbench import launch, store
 from workbench.corpus import Tokenizer
 from workbench.corpus.duplicates import Documents
-from workbench.errors import InvalidValue
+from workbench.errors import Damaged, InvalidValue, NotFound
 from workbench.matching.shard import DOCUMENT, WINDOW, Shard, id_type
 from workbench.matching.sources import Source
 
@@ -81,6 +81,12 @@ class Indexing:
     def plan(self) -> store.Plan:
         parameters = {"datasets": self.source.datasets, "shard_tokens": self.shard_tokens}
         return store.Plan(KIND, VERSION, parameters, self.inputs, self.origin)
+
+    def is_built(self, out: Path) -> bool:
+        try:
+            return not self.plan.differences(store.open_folder(out, KIND, VERSION))
+        except (Damaged, NotFound):
+            return False
 
     def build(self, out: Path, workers: int | None, nodes: launch.Nodes, overwrite: bool) -> None:
         store.check_not_in_megatron_directory(out)

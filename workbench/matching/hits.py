@@ -28,11 +28,25 @@ class Hit:
     length: int
     tokens: np.ndarray = field(repr=False, compare=False)
 
-    def context(self, tokenizer: Tokenizer) -> str:
-        """The match with the text around it, without the document's end token."""
+    def _window(self, tokenizer: Tokenizer, reach: int) -> np.ndarray:
+        """The match and ``reach`` tokens on each side, without the document's end token."""
         end, closed = self.offset + self.length, self.tokens[-1] == tokenizer.eod_id
-        stop = max(end, min(end + _CONTEXT_TOKENS, len(self.tokens) - int(closed)))
-        return tokenizer.decode(self.tokens[max(0, self.offset - _CONTEXT_TOKENS) : stop]).strip("\ufffd")
+        return self.tokens[max(0, self.offset - reach) : max(end, min(end + reach, len(self.tokens) - int(closed)))]
+
+    def context(self, tokenizer: Tokenizer) -> str:
+        """The match with the text around it. A character that is cut at either end is left out."""
+        return tokenizer.decode(self._window(tokenizer, _CONTEXT_TOKENS)).strip("\ufffd")
+
+    def around(self, tokenizer: Tokenizer, reach: int, phrase: str) -> tuple[str, str, str]:
+        """The text before the match, the match, and the text after. The match is cut to ``phrase``, if it can be."""
+        pieces, first = tokenizer.pieces(self._window(tokenizer, reach)), min(self.offset, reach)
+        before, match, after = map(
+            "".join, (pieces[:first], pieces[first:][: self.length], pieces[first + self.length :])
+        )
+        if (phrase := phrase.strip(" ")) in match:
+            lead, match, rest = match.partition(phrase)
+            before, after = before + lead, rest + after
+        return before.lstrip("\ufffd"), match, after.rstrip("\ufffd")
 
 
 def hit_table(hits: Sequence[Hit], tokenizer: Tokenizer | None) -> pd.DataFrame:

@@ -21,6 +21,7 @@ from workbench.matching.hits import Hit, hit_table
 from workbench.matching.phrases import Speller, Spelling
 from workbench.matching.shard import Shard, as_stream
 from workbench.matching.sources import BlendSource, check_corpora, describe_corpora, note_corpora
+from workbench.matching.tracing import Trace
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -251,6 +252,27 @@ class SuffixIndex:
     def next_counts(self, context: Sequence[int] | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The ids and counts of ``next_tokens`` as arrays, for a ``context`` of ids, which may be empty."""
         return followers(self.shards, [self._longest_suffix(self.check_ids(context, "context"))])
+
+    def trace(self, text: str, *, max_spans: int | None = None, max_documents: int = 10) -> Trace:
+        """The rare spans of ``text`` that occur in the corpus, each with up to ``max_documents`` that hold it.
+
+        The ``max_spans`` rarest are kept: by default, one for each 20 tokens of the text.
+        """
+        return Trace(self, text, max_spans, max_documents)
+
+    def contamination(self, items: Any, min_tokens: int = 13) -> pd.DataFrame:
+        """A row for each item, with the ``longest`` run of its tokens that occurs in the corpus.
+
+        ``covered`` is the share of its ``tokens`` that lie in such runs of ``min_tokens`` or more. ``dataset``,
+        ``document``, ``title`` and ``offset`` say where the longest run first occurs, and ``shared`` is its text.
+
+        Args:
+            items: Texts or sequences of ids, a ``Corpus``, ``Questions``, or the path of a question file.
+            min_tokens: The shortest run that counts for ``covered``.
+        """
+        from workbench.matching.contamination import contamination
+
+        return contamination(self, items, check_int("min_tokens", min_tokens))
 
 
 def _check_same(folder: store.Folder, fingerprint: str) -> store.Folder:

@@ -8,14 +8,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from workbench import store
-from workbench.analysis.survey import check_same_chunks, distinct_names
+from workbench.analysis.leaks import Leak
+from workbench.analysis.survey import Passages, check_same_chunks, distinct_names
 from workbench.database import ChunkDatabase, Sample, database_of
 from workbench.database.retrieved import plain_text, retrieve
-from workbench.errors import Damaged, NotFound, check_choice, check_int
+from workbench.errors import Damaged, NotFound, WorkbenchError, check_choice, check_int
+from workbench.views.excerpts import side_by_side
+from workbench.views.hit_page import HitPage
 from workbench.views.markup import button, caption, choice, div, group, heading, join, note, number_box, tag, title
 from workbench.views.page import State, sets
-from workbench.views.passages import Comparison, chunk_source, column, legend, source_heading
-from workbench.views.sample_page import SamplePage
+from workbench.views.passages import Comparison, chunk_source, column, legend, passage, source_heading
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -26,9 +28,11 @@ _ORDERS = {"score": "score", "overlap": "overlap", "next_overlap": "next overlap
 _SHADING_NEIGHBORS = 10
 
 
-class NeighborBrowser(SamplePage):
+class NeighborBrowser(HitPage):
     """Read or set ``data_key``, ``sample_id``, ``chunk_id``, ``num_neighbors``, ``sort_by``, ``query`` (free text to
     search for), ``opened`` (a neighbor to read within its document) and ``min_run`` (the shortest run to mark).
+
+    A search lists its exact ``hits`` first, and ``open_hit`` goes to one. The nearest chunks follow.
 
     Left and right arrows change the chunk; up and down change the sample.
     """
@@ -75,7 +79,7 @@ class NeighborBrowser(SamplePage):
             table, order = self._retro.neighbors(self.sample_id, self.chunk_id, self.data_key), self.sort_by
         if self.sort_by != "score":
             table = table.sort_values(order, ascending=False, kind="stable", ignore_index=True)
-        return table.head(self.num_neighbors if self._searching or self._passages is None else 0)
+        return table.head(self.num_neighbors if self._searching or not isinstance(self._passages, Passages) else 0)
 
     def _on_ranked(self, _value: None) -> None:
         table = self._retro.overlaps(self.data_key)
@@ -91,12 +95,19 @@ class NeighborBrowser(SamplePage):
     def _body(self) -> str:
         if self._searching:
             return self._search_results()
-        if self._passages is not None:
+        top = join([self._banner(), self._open_hit()])
+        if isinstance(self._passages, Leak):
+            top = join([top, side_by_side(self._database, self._passages)])
+            if self._passages.sample_id < 0:
+                return top
+        elif self._passages is not None:
             return self._banner() + self._database_chunks(self._passages.chunk, self._passages.other)
+        if self._hit is not None and self._hit[1].sample_id is None:
+            return top
         try:
-            return self._banner() + self._sample_view()
+            return top + self._sample_view()
         except (Damaged, NotFound) as error:  # The samples around it can still be read.
-            return self._banner() + div("wb-error", error)
+            return top + div("wb-error", error)
 
     def _sample_view(self) -> str:
         sample, others = self._split.sample(self.sample_id), []
@@ -169,14 +180,19 @@ class NeighborBrowser(SamplePage):
         return min(max(self.num_neighbors, 20), len(self._database))
 
     def _search_results(self) -> str:
-        scores, ids = self._search(self.query, self._search_depth)
-        tokens = np.array([self._database.tokenizer.encode(self.query)], np.int64)
-        display = self.min_run, self.num_neighbors, self.sort_by
-        comparison = Comparison(self._database, tokens, tokens >= 0, ids[0], scores[0], *display)
         head = heading(tag("b", "Search"), button("Back to the sample", "search", class_="wb-push wb-live-only"))
-        asked = div("wb-card wb-asked", head, div("wb-padded", comparison.query(0)))
-        cards = self._cards(comparison) or div("wb-card wb-missing", note("No chunk matches."))
-        return asked + legend(self.min_run, False) + cards
+        try:
+            scores, ids = self._search(self.query, self._search_depth)
+        except WorkbenchError as error:  # The exact hits need no embedder.
+            asked, nearest = passage([self.query], [0]), div("wb-error", error)
+        else:
+            tokens = np.array([self._database.tokenizer.encode(self.query)], np.int64)
+            display = self.min_run, self.num_neighbors, self.sort_by
+            comparison = Comparison(self._database, tokens, tokens >= 0, ids[0], scores[0], *display)
+            cards = self._cards(comparison) or div("wb-card wb-missing", note("No chunk matches."))
+            asked, nearest = comparison.query(0), join([legend(self.min_run, False), cards])
+        top = div("wb-card wb-asked", head, div("wb-padded", asked))
+        return join([top, self._exact_hits(), caption("Nearest chunks", "of the database"), nearest])
 
     def _cards(self, comparison: Comparison, sample: Sample | None = None) -> str:
         return join(

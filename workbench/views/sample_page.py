@@ -6,6 +6,7 @@ import random
 from typing import TYPE_CHECKING, Any
 
 from workbench import store
+from workbench.analysis.leaks import Leak
 from workbench.analysis.marks import LABELS, Marks, pair_record
 from workbench.analysis.survey import Passages, Place
 from workbench.database import Sample, Split
@@ -29,7 +30,7 @@ class SamplePage(Page):
     opened = State(None, lambda self, value: None if value is None else self._check_chunk(value))
     _tour = State()  # A label, and the places that Previous and Next walk through.
     _stop = State(0)  # The current place in that list.
-    _passages = State()  # Database chunks that are shown instead of a sample.
+    _passages = State()  # Database chunks, or the two sides of a leak, that are shown instead of a sample.
 
     def __init__(self, retro: RetroInspector, marks: store.StrPath | None, **selection: Any) -> None:
         self._retro, self._database, self._per_sample = retro, retro.database, retro.database.chunks_per_sample
@@ -69,6 +70,7 @@ class SamplePage(Page):
                 self._tour = self._passages = None
                 return
             if {"sample_id", "chunk_id"} <= set(getattr(chunks, "columns", ())):
+                chunks = chunks.dropna(subset="sample_id")  # A hit of ``find`` may lie in no sample.
                 keys = chunks["data_key"].tolist() if "data_key" in chunks else [self.data_key] * len(chunks)
                 chunks = list(map(Place, chunks["sample_id"].tolist(), chunks["chunk_id"].tolist(), keys))
             places = [chunks] if isinstance(chunks, Place | Passages) else chunks
@@ -81,10 +83,11 @@ class SamplePage(Page):
 
     def _go(self, stop: int) -> None:
         self._stop = stop % len(self._tour[1])
-        if isinstance(place := self._tour[1][self._stop], Passages):
-            self.query, self.opened, self._passages = "", None, place
-        else:
+        place = self._tour[1][self._stop]
+        if isinstance(place, Place) and not (isinstance(place, Leak) and place.sample_id < 0):
             self.select(*place)
+        if isinstance(place, Leak | Passages):
+            self.query, self.opened, self._passages = "", None, place
 
     def _on_step(self, value: str) -> None:
         if self._tour:

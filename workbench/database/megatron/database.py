@@ -218,11 +218,17 @@ class MegatronSplit(Split):
         starts = range(0, self.database.seq_length + 1, length)
         return dataset, [np.unique(window.documents[start : start + length]).tolist() for start in starts]
 
-    def find_chunk(self, dataset: int, document: int, offset: int) -> Iterator[tuple[int, int]]:
+    @cached_property
+    def text_fingerprint(self) -> str:
+        database = self.database
+        files = [file for data in database.data for file in (data.path, data.path.with_suffix(".bin"))]
+        ranges = [repr(documents.ids) for documents in self.documents()]
+        return store.fingerprint(list(map(store.fingerprint_file, files)), ranges, database.tokenizer.fingerprint)
+
+    def find_token(self, dataset: int, document: int, offset: int) -> Iterator[tuple[int, int]]:
         for within, position in sorted(self._parts[dataset].find(document, offset)):
-            chunk, rest = divmod(position, self.database.chunk_length)
-            if not rest and (number := self._order.find(dataset, within, self.num_distinct)) is not None:
-                yield number, chunk
+            if (number := self._order.find(dataset, within, self.num_distinct)) is not None:
+                yield number, position
 
     def own_document_counts(self, samples: Sample) -> np.ndarray:
         rows = self.database.table.rows(np.maximum(samples.neighbors, 0))
