@@ -31,6 +31,7 @@ RETURNED = """
     retrieval.evaluation.RetrieverComparison retrieval.indexes.buckets.Setting inference.evaluation.Evaluation
     inference.generation.Generation views.batch_stepper.BatchStepper views.bucket_explorer.BucketExplorer
     views.corpus_browser.CorpusBrowser views.dashboard.Dashboard views.explain_browser.ExplainBrowser
+    analysis.leaks.Leak matching.contexts.Contexts matching.hits.Hit matching.tracing.Trace views.trace.TraceBrowser
     views.neighbor_browser.NeighborBrowser views.side_by_side.SideBySide views.statistics.Statistics
 """
 MODEL_CALLS = "LanguageModel.forward Retro.forward BiEncoder.embed_query BiEncoder.embed_context"
@@ -43,17 +44,21 @@ INTERNAL = {
     "Embeddings": "aligned check_unchanged folder record space stored_ids",
     "Engine": "Engine begin",
     "Generation": "database prompt_length",
+    "Hit": "around context",
     "ICTBlocks": "cloze decode ids like settings sample tokens",
     "IndexBuilder": "stored",
     "Layout": "place",
+    "Leak": "shared_tokens",
     "LSHIndex": "LSHIndex aligned as_search check_embedder check_source stored_vectors width",
     "ModelConfig": "attention_dropout_rate causal cross_layers ffn_width padded",
     "Objective": "scored_share split_records",
     "RetroInspector": "searcher",
     "Questions": "are_right check_answerable is_itself",
     "Run": "folder watch",
+    "SuffixIndex": "SuffixIndex check_ids hit_at require_tokenizer shards speller",
     "Task": "Task",
     "Tokenizer": "Tokenizer decode_rows serialized settings",
+    "Trace": "datasets sources tokenizer",
     "Trainer": "starting_checkpoint",
 }
 # Their members are those of Objective.

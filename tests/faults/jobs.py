@@ -53,6 +53,10 @@ def embeddings(inputs, out, seed):
     wb.IndexBuilder("tfidf-8", texts, out, dump=seed == 0, overwrite=True).build_and_save_index()
 
 
+def suffixes(inputs, out, seed):
+    wb.SuffixIndex.build(wb.Corpus.open(inputs / "corpus"), out, 1, shard_tokens=1000 + 500 * seed, overwrite=True)
+
+
 def lsh(inputs, out, seed):
     wb.LSHIndex.build(wb.Embeddings(inputs / "embeddings"), out, 4, 2, seed, overwrite=True)
 
@@ -94,6 +98,7 @@ JOBS = {
     "retro-shards": retro_by_shards,
     "neighbors-for": neighbors_for,
     "embeddings": embeddings,
+    "suffixes": suffixes,
     "lsh": lsh,
     "lsh-add": lsh_add,
     "lsh-export": lsh_export,
@@ -122,6 +127,13 @@ def read_everything(inputs):
     tables += [wb.Run(inputs / "run").metrics, wb.Checkpoint(inputs / "run").tensors]
     shown = [inspector.browse(), index.tune(), index.search(index.vectors[:2]), wb.Run(inputs / "run")]
     return [table.to_csv() for table in tables], list(map(repr, shown)), wb.verify(inputs / "retro-0")
+
+
+def find_text(inputs, out):
+    inspector = wb.RetroInspector(inputs / "retro-0")
+    if out:
+        inspector.index_text(out, workers=1)
+    return len(inspector.find(sentences(70)[0]))
 
 
 def _tensor_digest(file):

@@ -120,6 +120,13 @@ def test_read_only_results_can_be_used(forks, mounted, inputs):
     assert on_a_read_only_disk == forks.call(jobs.read_everything, inputs)
 
 
+def test_exact_search_in_a_read_only_folder_says_how(forks, mounted, inputs, disk):
+    with mounted(inputs, "--bind", "-o", "ro", inputs):
+        with pytest.raises(wb.WorkbenchError, match=r"Read-only.*retro\.index_text\(out\)"):
+            forks.call(jobs.find_text, inputs, None)
+        assert forks.call(jobs.find_text, inputs, disk / "index") > 0
+
+
 @pytest.mark.parametrize("victim", ["caller", slow("worker")])
 def test_a_kill_among_real_workers_leaves_none(forks, inputs, disk, victim):
     (order := disk / "order").write_text(victim)

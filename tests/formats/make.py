@@ -57,6 +57,8 @@ def write_results(folder):
     )
     first.update(folder / "retro-updated", kept.select([10, 11]), [2])
 
+    wb.SuffixIndex.build(corpus, folder / "suffixes", 1, shard_tokens=400)
+
     blocks = wb.ICTBlocks(corpus, seq_length=96)
     embeddings = wb.IndexBuilder("tfidf-4", blocks, folder / "embeddings").build_and_save_index()
     model = wb.ModelConfig(kind="biencoder", tower="bag", shared_towers=True, hidden=4, projection=4)
@@ -78,7 +80,9 @@ def write_results(folder):
 
 
 def forget_paths(folder, scratch):
-    """A saved notebook says where it ran, and embeddings where their model lay."""
+    """A saved notebook says where it ran, embeddings where their model lay, and a suffix index its corpus."""
+    note = folder / "suffixes" / ".corpus.json"
+    note.write_text(note.read_text().replace(scratch, "."))
     for file in folder.rglob("notebook.ipynb"):
         file.write_text(file.read_text().replace(scratch, ".").replace(str(data_home()), "data"))
         _stamp_and_trust(file)  # Otherwise it would count as edited.

@@ -50,6 +50,12 @@ def updated(folder):
     return [table[columns].to_numpy().tolist() for table in (inspector.neighbors(0, 1), inspector.search(QUERY, k=30))]
 
 
+def suffixes(folder):
+    index = wb.SuffixIndex.open(folder / "suffixes")
+    tables = index.find("wool", 3), index.next_tokens("The"), index.contamination([QUERY], 4)
+    return [index.count("Vesna"), *(table.to_numpy().tolist() for table in tables)]
+
+
 def embeddings(name, folder):
     opened = wb.Embeddings(folder / name)
     return {
@@ -99,4 +105,4 @@ USES = {
     "run": run,
     "sweep": sweep,
 }
-SINCE_V2 = {"retro-updated": updated}
+SINCE_V2 = {"retro-updated": updated, "suffixes": suffixes}

@@ -104,5 +104,11 @@ class Speller:
         if around := parts.get((text, True, True)):
             yield Spelling((), (), around)
         for end, after in [(len(text), []), *ends]:
-            yield from (Spelling((), ids, after) for ids in (self.plain(text[:end]) if end else [()]) if ids or after)
-            yield from (Spelling(tokens, self._inside(text[at:end]), after) for at, tokens in starts if at <= end)
+            found = [Spelling((), ids, after) for ids in (self.plain(text[:end]) if end else [()]) if ids or after]
+            found += [Spelling(tokens, self._inside(text[at:end]), after) for at, tokens in starts if at <= end]
+            if after and text[:end][-1:].isspace():  # White space is cut differently when something follows it.
+                followed = text[:end] + self.token_texts[after[0]]
+                longer = [((), ids) for ids in self.plain(followed)]
+                longer += [(tokens, self._inside(followed[at:])) for at, tokens in starts if at <= end]
+                found += [Spelling(tokens, ids[:-1], after) for tokens, ids in longer if ids[-1:] == (after[0],)]
+            yield from found

@@ -92,13 +92,14 @@ class Shard:
         """The suffixes that start with these tokens; with ``continued``, those in which another token follows."""
         low, high = (0, len(self.suffixes)) if within is None else (within.start, within.stop)
         positions, key = self._positions, self._key(len(pattern))
-        low = bisect_left(positions, pattern, low, high, key=key)
-        if low == high or key(positions[low]) != pattern:
-            return range(low, low)
+        first = bisect_left(positions, pattern, low, high, key=key)
+        if first == high or key(positions[first]) != pattern:
+            return range(first, first)
+        # From the same bounds, the second search mostly reads the pages that the first has just read.
         if continued:
             closed = pattern + b"\xff" * self._width
-            return range(low, bisect_left(positions, closed, low, high, key=self._key(len(closed))))
-        return range(low, bisect_right(positions, pattern, low, high, key=key))
+            return range(first, bisect_left(positions, closed, low, high, key=self._key(len(closed))))
+        return range(first, bisect_right(positions, pattern, low, high, key=key))
 
     def _search(self, rows: np.ndarray) -> np.ndarray:
         """For each window of tokens, the rank of the first suffix that is not smaller."""

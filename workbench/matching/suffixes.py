@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import psutil
 
 from workbench import launch, store
 from workbench.corpus import Blend, Corpus, Tokenizer, as_blend
@@ -43,7 +44,9 @@ class SuffixIndex:
         self.vocab_size: int = folder.summary["vocab_size"]
         arrays, self._edges = list(map(folder.array, ARRAYS)), np.array(folder.array("edges"))
         self._titles, self._dtype = store.Strings(folder.path, "titles"), arrays[0].dtype
-        store.expect_random_reads(*arrays)
+        # Reading ahead brings an index that fits into memory much sooner. For a larger one it would be wasted.
+        if sum(array.nbytes for array in arrays) > psutil.virtual_memory().total / 2:
+            store.expect_random_reads(*arrays)
         self.shards = [
             Shard(*(array[start:end] for array, start, end in zip(arrays, *pair, strict=True)))
             for pair in itertools.pairwise(self._edges)

@@ -10,12 +10,13 @@ from workbench.corpus import Tokenizer
 from workbench.database import ChunkDatabase
 from workbench.matching.hits import Hit
 from workbench.views.markup import caption, div, heading, join, note, span, tag, title
-from workbench.views.passages import column, passage, source_heading, token_texts
+from workbench.views.passages import column, marked, source_heading, token_texts
 
 if TYPE_CHECKING:
     from workbench.analysis.leaks import Leak
 
 _AROUND = 400  # The tokens that an opened document shows on each side of a match.
+_NEAR = 20  # The same for a snippet.
 _LONGEST_SHOWN = 2000
 
 
@@ -26,22 +27,28 @@ def hit_source(hit: Hit, named: bool) -> str:
 
 def snippet(hit: Hit, tokenizer: Tokenizer, phrase: str) -> str:
     """A line or two with the match marked."""
-    before, match, after = (text.replace("\n", " ↵ ") for text in hit.around(tokenizer, 20, phrase))
+    before, match, after = (text.replace("\n", " ↵ ") for text in hit.around(tokenizer, _NEAR, phrase))
     return div("wb-text", span("wb-context", before), tag("mark", match, class_="wb-q"), span("wb-context", after))
 
 
-def _scrolled(tokens: np.ndarray, start: int, end: int, text: str, height: int = 360) -> str:
-    """The tokens from ``start`` to ``end`` of a document, in a box that scrolls to its element ``wb-here``."""
-    earlier = note(f"… {start:,} earlier tokens") if start > 0 else ""
+def _scrolled(tokens: np.ndarray, start: int, end: int, far: str, text: str, height: int = 360) -> str:
+    """The tokens from ``start`` to ``end`` of a document, in a box that scrolls to its element ``wb-here``.
+
+    ``far`` is the text long before that. A page without a kernel cannot scroll by itself, and leaves it out.
+    """
+    earlier = note(f"… {start:,} earlier tokens\n") if start > 0 else ""
+    lead = join([span("wb-live-only", earlier, far), span("wb-static-only", "… ")]) if far else ""
     later = note(f"… {len(tokens) - end:,} later tokens") if end < len(tokens) else ""
-    return div("wb-scroll wb-padded wb-document", earlier, text, later, style=f"max-height:{height}px")
+    return div("wb-scroll wb-padded wb-document", div("wb-text", lead, text), later, style=f"max-height:{height}px")
 
 
 def opened(hit: Hit, tokenizer: Tokenizer, phrase: str, height: int = 240) -> str:
     """The document, scrolled to the marked match."""
     before, match, after = hit.around(tokenizer, _AROUND, phrase)
-    text = div("wb-text", before, tag("mark", match, class_="wb-q wb-here"), after)
-    return _scrolled(hit.tokens, hit.offset - _AROUND, hit.offset + hit.length + _AROUND, text, height)
+    near = hit.around(tokenizer, _NEAR, phrase)[0]
+    text = join([near, tag("mark", match, class_="wb-q wb-here"), after])
+    start, end = hit.offset - _AROUND, hit.offset + hit.length + _AROUND
+    return _scrolled(hit.tokens, start, end, before[: len(before) - len(near)], text, height)
 
 
 def side_by_side(database: ChunkDatabase, leak: Leak) -> str:
@@ -53,7 +60,8 @@ def side_by_side(database: ChunkDatabase, leak: Leak) -> str:
         pieces = token_texts(database, tokens, np.ones(len(tokens), bool), flowing=False)
         pieces[hit.offset - start] = span("wb-here", pieces[hit.offset - start], style="font-weight:inherit")
         source = heading(source_heading(split, split.datasets.index(hit.dataset), hit.document))
-        text = _scrolled(hit.tokens, start, end, passage(pieces, shared[start:end].astype(int)))
+        marks, near = shared[start:end].astype(int), max(0, hit.offset - start - _NEAR)
+        text = _scrolled(hit.tokens, start, end, marked(pieces[:near], marks), marked(pieces[near:], marks[near:]))
         columns.append(column(label, source, text))
     remark = (
         f"The longest run has {leak.valid.length:,} tokens. {masks[0].mean():.0%} of the validation document is marked."

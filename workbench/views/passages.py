@@ -31,14 +31,18 @@ def token_texts(database: ChunkDatabase, tokens: np.ndarray, mask: np.ndarray, *
     return pieces
 
 
-def passage(pieces: Sequence[str], marks: Iterable[int], lit_by: Sequence[str] | None = None) -> str:
+def marked(pieces: Sequence[str], marks: Iterable[int], lit_by: Sequence[str] | None = None) -> str:
     """Tokens with their marks, which index ``_MARKS``. Consecutive tokens with the same mark share one element."""
     kinds = zip(marks, lit_by or itertools.repeat(None), strict=False)
     parts = []
     for (mark, source), run in itertools.groupby(zip(pieces, kinds, strict=False), key=lambda pair: pair[1]):
         joined = join(piece for piece, _ in run)
         parts.append(tag("mark", joined, class_=_MARKS[mark], data_lit_by=source) if mark else joined)
-    return div("wb-text", *parts)
+    return join(parts)
+
+
+def passage(pieces: Sequence[str], marks: Iterable[int], lit_by: Sequence[str] | None = None) -> str:
+    return div("wb-text", marked(pieces, marks, lit_by))
 
 
 def column(label: str, *content: str) -> str:
@@ -132,7 +136,7 @@ class Comparison:
             rest += self._plain(self.found.chunks[rank, -1:], flowing=True)
         return div("wb-pair", column("neighbor", passage(pieces[:own], marks[:own])), column("continuation", rest))
 
-    def _in_document(self, chunk: int, marked: str) -> str:
+    def _in_document(self, chunk: int, text: str) -> str:
         document = self.database.document_chunks(chunk)
         after = chunk + self.found.chunks.shape[-1]
         start, end = max(document.start, chunk - _CONTEXT_CHUNKS), min(document.stop, after + _CONTEXT_CHUNKS)
@@ -140,7 +144,7 @@ class Comparison:
             "wb-scroll wb-padded wb-document",
             note(f"… {start - document.start:,} earlier chunks") if start > document.start else "",
             self._plain(np.arange(start, chunk), flowing=False),
-            div("wb-here", marked),
+            div("wb-here", text),
             self._plain(np.arange(after, end), flowing=False),
             note(f"… {document.stop - end:,} later chunks") if end < document.stop else "",
         )

@@ -18,6 +18,7 @@ function render({ model, el }) {
     if (!message.live) return;
     root.hidden = false;
     root.classList.remove("wb-waiting");
+    scroll(); // A hidden page cannot be scrolled.
     hideTwin.textContent = `${twin}, .jp-OutputArea-child:has(${twin}) { display: none !important; }`;
   };
 
@@ -39,6 +40,10 @@ function render({ model, el }) {
         again.setSelectionRange(again.value.length, again.value.length);
       }
     }
+    scroll();
+  }
+
+  function scroll() {
     for (const box of root.querySelectorAll(".wb-scroll")) {
       const here = box.querySelector(".wb-here");
       if (here) box.scrollTop = here.offsetTop - 60;
