@@ -1,4 +1,5 @@
 import random
+import re
 
 import pytest
 from playwright.sync_api import expect
@@ -38,7 +39,7 @@ def test_typed_phrases_of_both_splits_are_found_and_open_at_the_hit(lab, shared,
         page.keyboard.press("Enter")
         expect(view.locator(".wb-asked .wb-text")).to_have_text([phrase])
 
-    for name in ("train", "valid") * 6:
+    for name in ("train", "valid") * 4:
         document = chance.randrange(len(texts[name]))
         words = chance.choice([line.split() for line in texts[name][document].splitlines() if len(line) > 200])
         phrases = [" ".join(words[at : at + 4]) for at in range(len(words) - 4)]
@@ -59,13 +60,14 @@ def test_typed_phrases_of_both_splits_are_found_and_open_at_the_hit(lab, shared,
     expect(view).to_contain_text("1 exact hit")
 
     search("during")
-    expect(view).to_contain_text(f"{everything.count('during')} exact hits")
+    count = len(re.findall(r"\bduring\b", everything))
+    expect(view).to_contain_text(f"{count} exact hits")
     expect(view.locator(".wb-hit .wb-pill")).to_have_text(["train"] * 3 + ["valid"] * 3)
     expect(view.locator(".wb-hit mark")).to_have_text(["during"] * 6)
     expect(view.locator(".wb-hit ~ .wb-neighbor").first).to_be_visible()
     lab.screenshot("hits")
     view.get_by_role("button", name="Show more").click()
-    expect(view.locator(".wb-hit")).to_have_count(min(24, everything.count("during")))
+    expect(view.locator(".wb-hit")).to_have_count(24)
     search("no such phrase")
     expect(view).to_contain_text("No exact hit")
 

@@ -40,7 +40,7 @@ def occurrences(texts, phrase):
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama3", "sentencepiece"])
 def test_every_phrase_of_whole_words_and_signs_is_found(kind, tmp_path):
-    texts = [*TEXTS, "It ended.\nIt ended.\n(The keeper) slept."]
+    texts = [*TEXTS, "It ended.\nIt ended.\n(The keeper) slept.\n\n>>> wake()\n\n>>> wake()"]
     corpus = wb.Corpus.from_texts(texts, tmp_path / "corpus", trained(kind, texts), 1)
     index = wb.SuffixIndex.build(corpus, tmp_path / "index", 1, shard_tokens=50)
     units = [re.findall(r"[A-Za-z]+|.", text, re.S) for text in texts]
@@ -49,6 +49,14 @@ def test_every_phrase_of_whole_words_and_signs_is_found(kind, tmp_path):
     assert len(phrases) > 250
     for phrase in phrases:
         assert [hit.document for hit in index.hits(phrase)] == occurrences(texts, phrase), phrase
+
+
+def test_a_space_that_is_a_token_of_its_own_counts_no_occurrence_twice(tmp_path):
+    corpus = wb.Corpus.from_texts(TEXTS, tmp_path / "corpus", None, 1, vocab_size=260)  # A token is a byte.
+    index, joined = wb.SuffixIndex.build(corpus, tmp_path / "index", 1), "|".join(TEXTS)
+    for phrase in ("tide", "he", "said (", "harbor f"):
+        assert index.count(phrase) == index.next_tokens(phrase)["count"].sum() == joined.count(phrase)
+    assert index.find("nine").offset.tolist() == [PROSE["Keeper"].index("nine")]
 
 
 def test_a_phrase_in_a_script_without_spaces_is_found_inside_tokens(tmp_path):

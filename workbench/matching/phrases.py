@@ -71,7 +71,8 @@ class Speller:
         found = [tuple(self.encode(text)[0]), self._inside(text)]
         with suppress(InvalidValue):  # A tokenizer of characters may know no space.
             found.insert(1, tuple(self.encode(" " + text)[0]))
-        return list(dict.fromkeys(found))
+        # Where the space is a token of its own, the ids without it already find every occurrence.
+        return [ids for ids in dict.fromkeys(found) if not any(end and ids[1:] == end for end in found)]
 
     @cached_property
     def token_texts(self) -> list[str]:
@@ -108,7 +109,7 @@ class Speller:
             found += [Spelling(tokens, self._inside(text[at:end]), after) for at, tokens in starts if at <= end]
             if after and text[:end][-1:].isspace():  # White space is cut differently when something follows it.
                 followed = text[:end] + self.token_texts[after[0]]
-                longer = [((), ids) for ids in self.plain(followed)]
-                longer += [(tokens, self._inside(followed[at:])) for at, tokens in starts if at <= end]
-                found += [Spelling(tokens, ids[:-1], after) for tokens, ids in longer if ids[-1:] == (after[0],)]
+                longer = [Spelling((), ids, ()) for ids in self.plain(followed)]
+                longer += [Spelling(tokens, self._inside(followed[at:]), ()) for at, tokens in starts if at <= end]
+                found += [Spelling(before, ids[:-1], after) for before, ids, _ in longer if ids[-1:] == (after[0],)]
             yield from found

@@ -237,8 +237,6 @@ class SuffixIndex:
         suffixes = list(map(self._longest_suffix, spellings))
         whole = [suffix for suffix, ids in zip(suffixes, spellings, strict=True) if len(suffix) == len(ids)]
         contexts = whole or [max(suffixes, key=len)]
-        # A spelling that ends with another one, as after a space that is a token of its own, adds no occurrence.
-        contexts = [a for a in contexts if not any(len(b) < len(a) and (a[-len(b) :] == b).all() for b in contexts)]
         ids, counts = followers(self.shards, contexts)
         texts = self.speller.token_texts if self.tokenizer else []
         tokens = pd.Series([texts[token] if token < len(texts) else "" for token in ids.tolist()], dtype=str)
