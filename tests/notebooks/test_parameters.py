@@ -20,7 +20,7 @@ from workbench.cli import parameters
 COUNTS = {"workers", "seq_length", "micro_batch_size", "train_steps", "num_neighbors", "max_positions", "tp", "pp"}
 COUNTS |= {"true_vocab_size", "node_count", "node_rank", "master_port"}
 LISTS = {"keep", "remove"}  # These default to None too.
-ALWAYS_ANNOTATED = {*LISTS, "where", "add"}
+ALWAYS_ANNOTATED = {*LISTS, "where", "add", "text", "questions", "benchmark"}  # Where they default to None.
 
 
 def spellings(name, default):
@@ -73,7 +73,8 @@ def test_a_released_cell_without_annotations_gets_the_same_values(path):
     cell = re.sub(r"(?m)^(\w+): \S+ =", r"\1 =", nbformat.read(path, 4).cells[1].source)
     released = parameters.in_cell(cell.replace("drop_leaks = None", "drop_leaks = False"))
     for name, parameter in released.items():
-        for text, expected in spellings(name, parameter.default) if name not in ALWAYS_ANNOTATED else []:
+        is_newer = name in ALWAYS_ANNOTATED and parameter.default is None
+        for text, expected in [] if is_newer else spellings(name, parameter.default):
             assert repr(parameter.from_delivered(_resolve_type(text))) == repr(expected), (name, text)
 
 
