@@ -71,7 +71,8 @@ class Speller:
         found = [tuple(self.encode(text)[0]), self._inside(text)]
         with suppress(InvalidValue):  # A tokenizer of characters may know no space.
             found.insert(1, tuple(self.encode(" " + text)[0]))
-        return list(dict.fromkeys(found))
+        # Where the space is a token of its own, the ids without it already find every occurrence.
+        return [ids for ids in dict.fromkeys(found) if not any(end and ids[1:] == end for end in found)]
 
     @cached_property
     def token_texts(self) -> list[str]:
@@ -104,5 +105,11 @@ class Speller:
         if around := parts.get((text, True, True)):
             yield Spelling((), (), around)
         for end, after in [(len(text), []), *ends]:
-            yield from (Spelling((), ids, after) for ids in (self.plain(text[:end]) if end else [()]) if ids or after)
-            yield from (Spelling(tokens, self._inside(text[at:end]), after) for at, tokens in starts if at <= end)
+            found = [Spelling((), ids, after) for ids in (self.plain(text[:end]) if end else [()]) if ids or after]
+            found += [Spelling(tokens, self._inside(text[at:end]), after) for at, tokens in starts if at <= end]
+            if after and text[:end][-1:].isspace():  # White space is cut differently when something follows it.
+                followed = text[:end] + self.token_texts[after[0]]
+                longer = [Spelling((), ids, ()) for ids in self.plain(followed)]
+                longer += [Spelling(tokens, self._inside(followed[at:]), ()) for at, tokens in starts if at <= end]
+                found += [Spelling(before, ids[:-1], after) for before, ids, _ in longer if ids[-1:] == (after[0],)]
+            yield from found

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import psutil
 
 from workbench import launch, store
 from workbench.corpus import Blend, Corpus, Tokenizer, as_blend
@@ -21,6 +22,7 @@ from workbench.matching.hits import Hit, hit_table
 from workbench.matching.phrases import Speller, Spelling
 from workbench.matching.shard import Shard, as_stream
 from workbench.matching.sources import BlendSource, check_corpora, describe_corpora, note_corpora
+from workbench.matching.tracing import Trace
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -42,7 +44,9 @@ class SuffixIndex:
         self.vocab_size: int = folder.summary["vocab_size"]
         arrays, self._edges = list(map(folder.array, ARRAYS)), np.array(folder.array("edges"))
         self._titles, self._dtype = store.Strings(folder.path, "titles"), arrays[0].dtype
-        store.expect_random_reads(*arrays)
+        # Reading ahead brings an index that fits into memory much sooner. For a larger one it would be wasted.
+        if sum(array.nbytes for array in arrays) > psutil.virtual_memory().total / 2:
+            store.expect_random_reads(*arrays)
         self.shards = [
             Shard(*(array[start:end] for array, start, end in zip(arrays, *pair, strict=True)))
             for pair in itertools.pairwise(self._edges)
@@ -233,8 +237,6 @@ class SuffixIndex:
         suffixes = list(map(self._longest_suffix, spellings))
         whole = [suffix for suffix, ids in zip(suffixes, spellings, strict=True) if len(suffix) == len(ids)]
         contexts = whole or [max(suffixes, key=len)]
-        # A spelling that ends with another one, as after a space that is a token of its own, adds no occurrence.
-        contexts = [a for a in contexts if not any(len(b) < len(a) and (a[-len(b) :] == b).all() for b in contexts)]
         ids, counts = followers(self.shards, contexts)
         texts = self.speller.token_texts if self.tokenizer else []
         tokens = pd.Series([texts[token] if token < len(texts) else "" for token in ids.tolist()], dtype=str)
@@ -251,6 +253,27 @@ class SuffixIndex:
     def next_counts(self, context: Sequence[int] | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The ids and counts of ``next_tokens`` as arrays, for a ``context`` of ids, which may be empty."""
         return followers(self.shards, [self._longest_suffix(self.check_ids(context, "context"))])
+
+    def trace(self, text: str, *, max_spans: int | None = None, max_documents: int = 10) -> Trace:
+        """The rare spans of ``text`` that occur in the corpus, each with up to ``max_documents`` that hold it.
+
+        The ``max_spans`` rarest are kept: by default, one for each 20 tokens of the text.
+        """
+        return Trace(self, text, max_spans, max_documents)
+
+    def contamination(self, items: Any, min_tokens: int = 13) -> pd.DataFrame:
+        """A row for each item, with the ``longest`` run of its tokens that occurs in the corpus.
+
+        ``covered`` is the share of its ``tokens`` that lie in such runs of ``min_tokens`` or more. ``dataset``,
+        ``document``, ``title`` and ``offset`` say where the longest run first occurs, and ``shared`` is its text.
+
+        Args:
+            items: Texts or sequences of ids, a ``Corpus``, ``Questions``, or the path of a question file.
+            min_tokens: The shortest run that counts for ``covered``.
+        """
+        from workbench.matching.contamination import contamination
+
+        return contamination(self, items, check_int("min_tokens", min_tokens))
 
 
 def _check_same(folder: store.Folder, fingerprint: str) -> store.Folder:
