@@ -41,7 +41,10 @@ def test_answers_are_transformers_greedy_ones(ours, theirs, sample_retro, method
     table = answers.table.set_index(["retriever", "question"]).sort_index()
     assert table.prompt["BM25", texts[0]] == prompts[0] and table.prompt["own", texts[2]].startswith(passages[1])
     assert table.drop("kNN").prediction.tolist() == [greedy(theirs, tokenizer, p) for p in table.drop("kNN").prompt]
-    assert 90 <= len(tokenizer.encode(table.prompt["chunks", texts[0]])) <= 93  # The passages were cut to fit.
+    cut = wb.answer(
+        ours, questions, {"long": wb.Retriever([30 * p for p in passages])}, template=TEMPLATE, max_tokens=4
+    )
+    assert 91 <= len(tokenizer.encode(cut.table.prompt[1])) <= 93 and cut.table.prompt[1].endswith(texts[0])
     with_knn = methods["kNN-LM"].generate(ours, prompts[1], 4, temperature=0).continuation
     assert table.prediction["kNN", texts[1]] == with_knn.strip()
     summary = wb.Answers.open(tmp_path / "a").summary()

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
+from tests.retro.models import tiny_model
 from tests.scoring.own import Cache
 from tests.train.support import fit_here
 from workbench.corpus import duplicates
@@ -34,7 +35,7 @@ def test_text_of_the_database_is_refused_or_left_out(ours, readers, train, name)
     assert allowed.summary().overlap[name] > 0.9 and "Seen text" in allowed.browse()._html
 
 
-def test_a_long_quotation_makes_a_longer_text_seen(ours, methods, train):
+def test_one_string_that_joins_fresh_text_and_the_databases_is_seen(ours, methods, train):
     text = " ".join([FRESH] * 60) + "".join(map(train.text, range(14)))
     with pytest.raises(wb.WorkbenchError, match="seen text"):
         wb.perplexity(ours, text, {"it": methods["∞-gram"]})
@@ -50,14 +51,28 @@ def test_training_text_is_left_out(train, tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_quoted_tokens_equal_a_plain_scan(sample_retro, seed, monkeypatch):
+def test_shared_grams_equal_a_plain_scan(sample_retro, seed, monkeypatch):
     monkeypatch.setattr(duplicates, "_TOKENS_AT_ONCE", 50)  # Long documents are then cut.
     dice = np.random.default_rng(seed)
     asked, known = ([dice.integers(5, 7, size).tolist() for size in (0, 3, 13, 62, 63, 0, 300)] for _ in range(2))
     grams = {tuple(text[at : at + 13]) for text in known for at in range(max(len(text) - 12, 1))}
     sides = [Tokenized.of(side).documents(sample_retro.tokenizer) for side in (asked, known)]
-    found = duplicates.quoted_tokens(sides[0], sides[1:])
+    found = duplicates.shared_grams(sides[0], sides[1:])
     for text, marks in zip(asked, found, strict=True):
-        starts = [at for at in range(max(len(text) - 12, 1)) if tuple(text[at : at + 13]) in grams]
-        assert marks.tolist() == [any(at <= place < at + 13 for at in starts) for place in range(len(text))]
+        assert marks.tolist() == [
+            tuple(text[at : at + 13]) in grams for at in range(len(text) and max(len(text) - 12, 1))
+        ]
     assert 0 < found[-1].mean() < 1
+
+
+def test_it_leaves_out_what_evaluate_leaves_out(ours, sample_retro, tmp_path):
+    """Beside held-out text there are a near copy, an excerpt, and a text that shares only one passage."""
+    source, decode = sample_retro.database.train.documents()[0], sample_retro.tokenizer.decode
+    ids = max(source.texts(), key=len).tolist()
+    texts = [FRESH, decode([*ids[:40], 9, *ids[41:]]), decode(ids[20:90]), decode(ids[20:90]) + FRESH]
+    corpus = wb.Corpus.from_texts(texts, tmp_path / "corpus", sample_retro.tokenizer, 1)
+    with pytest.warns(match="Left out 2 seen"):
+        scores = wb.perplexity(ours, corpus, {"it": wb.InContext(sample_retro, 64)})
+        evaluation = sample_retro.neighbors_for(corpus, tmp_path / "retro").evaluate(tiny_model(sample_retro))
+    assert scores.left_out.document.tolist() == evaluation.left_out.document.tolist() == [1, 2]
+    assert scores.documents.overlap[1] == pytest.approx(70 / (len(corpus[3]) - 1), abs=0.02)

@@ -173,8 +173,8 @@ def _gram_blocks(documents: Documents) -> Iterator[np.ndarray]:
         yield _grams(documents.tokens, *part)[0]
 
 
-def quoted_tokens(asked: Documents, among: Iterable[Documents]) -> list[np.ndarray]:
-    """For each document, which of its tokens lie in a 13-gram that also occurs in ``among``, which is read once."""
+def shared_grams(asked: Documents, among: Iterable[Documents]) -> list[np.ndarray]:
+    """For each document, which of its 13-grams also occur in ``among``, which is read once."""
     grams, places = np.unique(np.concatenate([np.empty(0, np.uint64), *_gram_blocks(asked)]), return_inverse=True)
     found, maybe = np.zeros(len(grams), bool), np.zeros(1 << 24, bool)
     maybe[grams >> np.uint64(40)] = True  # A table of the first bits spares most of the binary searches.
@@ -184,8 +184,7 @@ def quoted_tokens(asked: Documents, among: Iterable[Documents]) -> list[np.ndarr
             nearest = np.searchsorted(grams, block).clip(max=len(grams) - 1)
             found[nearest[grams[nearest] == block]] = True
     sizes = asked.text_spans()[1]
-    hits = np.split(found[places], np.cumsum(np.where(sizes > 0, np.maximum(sizes - _GRAM, 0) + 1, 0))[:-1])
-    return [np.convolve(hit, np.ones(_GRAM))[:size] > 0 if size else hit for hit, size in zip(hits, sizes, strict=True)]
+    return np.split(found[places], np.cumsum(np.where(sizes > 0, np.maximum(sizes - _GRAM, 0) + 1, 0))[:-1])
 
 
 def copy_pairs(datasets: list[Documents], among: list[Documents]) -> np.ndarray:

@@ -216,7 +216,7 @@ class SuffixIndex:
         """
         return hit_table(self.hits(query, limit), self.tokenizer)
 
-    def _longest_suffix(self, ids: Sequence[int] | np.ndarray) -> np.ndarray:
+    def longest_suffix(self, ids: Sequence[int] | np.ndarray) -> np.ndarray:
         """The longest end of ``ids`` that occurs with a token after it."""
         stream = as_stream([ids], self._dtype)[: len(ids)]
 
@@ -234,7 +234,7 @@ class SuffixIndex:
 
         checked = self._checked(query)
         spellings: Sequence[Any] = self.speller.plain(checked.lstrip(" ")) if isinstance(checked, str) else [checked]
-        suffixes = list(map(self._longest_suffix, spellings))
+        suffixes = list(map(self.longest_suffix, spellings))
         whole = [suffix for suffix, ids in zip(suffixes, spellings, strict=True) if len(suffix) == len(ids)]
         contexts = whole or [max(suffixes, key=len)]
         ids, counts = followers(self.shards, contexts)
@@ -252,7 +252,7 @@ class SuffixIndex:
 
     def next_counts(self, context: Sequence[int] | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The ids and counts of ``next_tokens`` as arrays, for a ``context`` of ids, which may be empty."""
-        return followers(self.shards, [self._longest_suffix(self.check_ids(context, "context"))])
+        return followers(self.shards, [self.longest_suffix(self.check_ids(context, "context"))])
 
     def trace(self, text: str, *, max_spans: int | None = None, max_documents: int = 10) -> Trace:
         """The rare spans of ``text`` that occur in the corpus, each with up to ``max_documents`` that hold it.

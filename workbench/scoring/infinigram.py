@@ -70,7 +70,7 @@ class _Counts:
             contexts = self._contexts(text[max(window.first - _LONGEST_MATCH, lead) :], len(window.rows))
         else:
             ends = (self._ours.decode(text[max(row - _LONGEST_RETOKENIZED, lead) : row + 1]) for row in window.rows)
-            contexts = [self._contexts(np.array(self._theirs.encode(end), np.int64), 1)[0] for end in ends]
+            contexts = [tuple(self._suffixes.longest_suffix(self._theirs.encode(end)).tolist()) for end in ends]
         return list(map(self._match, contexts))
 
     def evidence(self, match: _Match, target: int) -> tuple[Passage, ...]:

@@ -61,6 +61,7 @@ class Readable(NamedTuple):
 
     tokenizer: Tokenizer
     documents: Iterable[Documents]
+    in_pieces: bool = False  # Whether its documents may have been cut into pieces that are shorter than a passage.
 
 
 class Method:

@@ -123,7 +123,8 @@ class RetrieverSource(Source):
         rows = self._reachable(tokenizer, scored) if self.size is None else np.arange(self.size)
         texts = (self._blocks.texts(rows[part]) for part in row_ranges(len(rows)))
         encoded = (tokenizer.backend.encode_batch_fast(part, add_special_tokens=False) for part in texts)
-        yield Readable(tokenizer, (Tokenized.of(each.ids for each in part).documents(tokenizer) for part in encoded))
+        documents = (Tokenized.of(each.ids for each in part).documents(tokenizer) for part in encoded)
+        yield Readable(tokenizer, documents, in_pieces=True)
 
 
 def as_source(name: str, given: Any) -> Source:
