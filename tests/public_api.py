@@ -28,21 +28,27 @@ PACKAGES = ("workbench", "workbench.notebook", "workbench.train")
 RETURNED = """
     checkpoints.checkpoint.SavedLayout checkpoints.comparison.Verification models.Output
     retrieval.recall.IndexComparison
-    retrieval.evaluation.RetrieverComparison retrieval.indexes.buckets.Setting inference.evaluation.Evaluation
+    retrieval.evaluation.RetrieverComparison retrieval.indexes.buckets.Setting
     inference.generation.Generation views.batch_stepper.BatchStepper views.bucket_explorer.BucketExplorer
     views.corpus_browser.CorpusBrowser views.dashboard.Dashboard views.explain_browser.ExplainBrowser
     analysis.leaks.Leak matching.contexts.Contexts matching.hits.Hit matching.tracing.Trace views.trace.TraceBrowser
+    scoring.generation.Continuation scoring.model.CausalModel views.token_view.TokenView
     views.neighbor_browser.NeighborBrowser views.side_by_side.SideBySide views.statistics.Statistics
 """
 MODEL_CALLS = "LanguageModel.forward Retro.forward BiEncoder.embed_query BiEncoder.embed_context"
 # Members without an underscore that serve the other packages, not users. A class's own name stands for its constructor.
 INTERNAL = {
+    "Answers": "Answers",
     "Cache": "extend held length",
+    "CausalModel": "check_stride cited fingerprint forget label lead name network recording_keys rows_of run start_of"
+    " starts windows with_lead",
     "Checkpoint": "source",
     "Corpus": "Corpus cited groups kept require_tokenizer spans split_record storage stored_id without",
     "Dashboard": "bar curves figures message status stop_button",
+    "Datastore": "Datastore documents model_fingerprint passage",
     "Embeddings": "aligned check_unchanged folder record space stored_ids",
     "Engine": "Engine begin",
+    "Evaluation": "Evaluation",
     "Generation": "database prompt_length",
     "Hit": "around context",
     "ICTBlocks": "cloze decode ids like settings sample tokens",
@@ -50,12 +56,18 @@ INTERNAL = {
     "Layout": "place",
     "Leak": "shared_tokens",
     "LSHIndex": "LSHIndex aligned as_search check_embedder check_source stored_vectors width",
+    **dict.fromkeys(
+        ("CrossAttention", "InContext", "InfiniGram", "KNNLM", "Method"),
+        "check predict readable tokenizer trial_losses tuned_on",
+    ),
     "ModelConfig": "attention_dropout_rate causal cross_layers ffn_width padded",
     "Objective": "scored_share split_records",
     "RetroInspector": "searcher",
     "Questions": "are_right check_answerable is_itself",
+    "Retriever": "at_most",
     "Run": "folder watch",
-    "SuffixIndex": "SuffixIndex check_ids hit_at require_tokenizer shards speller",
+    "Scores": "Scores control",
+    "SuffixIndex": "SuffixIndex check_ids hit_at longest_suffix require_tokenizer shards speller",
     "Task": "Task",
     "Tokenizer": "Tokenizer decode_rows serialized settings",
     "Trace": "datasets sources tokenizer",

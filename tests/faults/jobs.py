@@ -57,6 +57,10 @@ def suffixes(inputs, out, seed):
     wb.SuffixIndex.build(wb.Corpus.open(inputs / "corpus"), out, 1, shard_tokens=1000 + 500 * seed, overwrite=True)
 
 
+def scores(inputs, out, seed):
+    wb.perplexity(inputs / "run", sentences(12, 5), stride=4 + seed, out=out, overwrite=True)
+
+
 def lsh(inputs, out, seed):
     wb.LSHIndex.build(wb.Embeddings(inputs / "embeddings"), out, 4, 2, seed, overwrite=True)
 
@@ -99,6 +103,7 @@ JOBS = {
     "neighbors-for": neighbors_for,
     "embeddings": embeddings,
     "suffixes": suffixes,
+    "scores": scores,
     "lsh": lsh,
     "lsh-add": lsh_add,
     "lsh-export": lsh_export,

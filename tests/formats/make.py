@@ -17,6 +17,7 @@ import numpy as np
 
 import workbench as wb
 from tests.formats import uses
+from tests.retro.models import tiny_model
 from tests.support import index_shards_of, write_jsonl
 from tests.train.support import fit_here
 from workbench import store
@@ -76,7 +77,19 @@ def write_results(folder):
     wb.convert(run, folder / "megatron", "megatron", tp=2)
     wb.convert(run, folder / "huggingface", "huggingface")
 
+    write_readings(folder)
     uses.sweep(folder)
+
+
+def write_readings(folder):
+    model, corpus = folder / "huggingface", wb.Corpus.open(folder / "corpus")
+    keys = wb.Datastore.build(model, corpus.select([0, 1]), folder / "datastore", index="IVF2,Flat")
+    texts = [f"{place} has a fair." for place in PLACES]
+    wb.perplexity(model, texts, {"kNN-LM": wb.KNNLM(keys, 4)}, out=folder / "scores")
+    options = {"template": "{passages}{question}", "max_tokens": 2, "out": folder / "answers"}
+    wb.answer(model, wb.Questions(["Orl?"], [["salt"]]), {"BM25": wb.Retriever(["Orl salt"])}, **options)
+    retro = wb.RetroInspector(folder / "retro-exact")
+    retro.evaluate(tiny_model(retro), exclude=[0], out=folder / "evaluation")
 
 
 def forget_paths(folder, scratch):

@@ -26,6 +26,9 @@ KINDS = {
     "retro-neighbors": ("retro-exact/query-*/valid", uses.USES["retro-exact"]),
     "embeddings": ("embeddings", uses.USES["embeddings"]),
     "suffixes": ("suffixes", uses.suffixes),
+    "datastore": ("datastore", uses.datastore),
+    "datastore-index": ("datastore/index", uses.datastore),
+    **{kind: (kind, uses.SINCE_V2[kind]) for kind in ("scores", "answers", "evaluation")},
     "lsh": ("lsh", uses.lsh),
     "lsh-buckets": ("lsh-buckets", lambda at: wb.LSHIndex.open(at / "lsh").export(at / "lsh-buckets", overwrite=True)),
     "checkpoint": ("checkpoint", uses.USES["checkpoint"]),
@@ -80,7 +83,7 @@ def test_every_kind_is_documented_and_has_a_fixture():
 def test_a_newer_version_is_refused_and_left_alone(folder, kind):
     pattern, use = KINDS[kind]
     if not any(folder.glob(pattern)):  # The kind is newer than this release.
-        shutil.copytree(RELEASES[-1] / pattern, folder / pattern)
+        shutil.copytree(RELEASES[-1] / (top := pattern.split("/")[0]), folder / top)
     replace(store.open_folder(path := next(folder.glob(pattern))), version=99).write()
     before = snapshot(path)
     with pytest.raises(wb.WorkbenchError, match=r"version 99.*upgrade retro-workbench"):

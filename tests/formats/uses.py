@@ -56,6 +56,28 @@ def suffixes(folder):
     return [index.count("Vesna"), *(table.to_numpy().tolist() for table in tables)]
 
 
+def datastore(folder):
+    opened = wb.Datastore.open(folder / "datastore")
+    found = opened.search(opened.keys[7], 2)[0]
+    scores = wb.perplexity(folder / "huggingface", QUERY, {"it": wb.KNNLM(opened, 4)})
+    return [repr(opened), opened.values[:4].tolist(), found.tolist(), scores.summary().loss.tolist()]
+
+
+def scores(folder):
+    opened = wb.Scores.open(folder / "scores")
+    return [repr(opened), opened.summary().gain_high.tolist(), opened.evidence.text.iloc[-1], repr(opened.browse())]
+
+
+def answers(folder):
+    opened = wb.Answers.open(folder / "answers")
+    return [repr(opened), opened.summary().f1.tolist(), opened.table.prompt.tolist()]
+
+
+def evaluation(folder):
+    opened = wb.Evaluation.open(folder / "evaluation")
+    return [repr(opened), opened.summary().loss.tolist(), opened.neighbors.title.tolist()]
+
+
 def embeddings(name, folder):
     opened = wb.Embeddings(folder / name)
     return {
@@ -106,3 +128,4 @@ USES = {
     "sweep": sweep,
 }
 SINCE_V2 = {"retro-updated": updated, "suffixes": suffixes}
+SINCE_V2 |= {"datastore": datastore, "scores": scores, "answers": answers, "evaluation": evaluation}

@@ -18,7 +18,7 @@ from workbench.cli import parameters
 
 # What defaults to None and takes a whole number. But for those named below, the others take text.
 COUNTS = {"workers", "seq_length", "micro_batch_size", "train_steps", "num_neighbors", "max_positions", "tp", "pp"}
-COUNTS |= {"true_vocab_size", "node_count", "node_rank", "master_port"}
+COUNTS |= {"true_vocab_size", "node_count", "node_rank", "master_port", "window"}
 LISTS = {"keep", "remove"}  # These default to None too.
 ALWAYS_ANNOTATED = {*LISTS, "where", "add", "text", "questions", "benchmark"}  # Where they default to None.
 

@@ -8,7 +8,7 @@ _MAIN = (
     *("updated from", "added", "removed documents"),
     *("source", "notebook", "run", "corpus", "data", "model", "embedder", "embeddings", "tokenizer"),
     *("model.kind", "model.layers", "model.hidden", "lr", "step", "format", "tp", "pp"),
-    *("chunk_length", "index", "num_neighbors", "where", "buckets", "tables"),
+    *("chunk_length", "index", "num_neighbors", "where", "buckets", "tables", "window", "methods"),
 )
 _LONGEST_VALUE = 48
 
