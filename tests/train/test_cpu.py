@@ -21,6 +21,7 @@ def products(request, monkeypatch):
     monkeypatch.setattr(onednn, "_onednn_is_faster", lambda: request.param)
     monkeypatch.setattr(onednn, "_SMALL_PRODUCT", 1)
     monkeypatch.setattr(cpu, "_BLOCK_ROWS", 16)
+    monkeypatch.setattr(cpu, "_LARGE_WEIGHT", 1)
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -30,7 +31,7 @@ def test_loss_and_accumulated_gradients_equal_autograds(kind, frozen):
     model.embedding.words.weight.detach().mul_(100)  # Logits beyond the range of exp.
     model.embedding.words.weight.requires_grad_(not frozen)
     plain = copy.deepcopy(model).double()
-    cpu.speed_up(model, sparse_words=True)
+    cpu.speed_up(model, own_gradients=True)
     head_loss = cpu.HeadLoss(model.head)
     for seed in range(3):  # Later passes get the memory of earlier gradients, unless those are still held.
         ids, labels = tokens(2, 9, seed=seed), tokens(18, seed=seed + 9)
@@ -46,7 +47,7 @@ def test_loss_and_accumulated_gradients_equal_autograds(kind, frozen):
 
 def test_a_table_without_a_head_gets_a_dense_gradient():
     model, ids = tiny_model().requires_grad_(), torch.tensor([[3, 5, 3]])
-    cpu.speed_up(model, sparse_words=True)
+    cpu.speed_up(model, own_gradients=True)
     for _ in range(2):
         model.embedding(ids).sum().backward()
     assert model.embedding.words.weight.grad[:7, 0].tolist() == [0, 0, 0, 4, 0, 2, 0]

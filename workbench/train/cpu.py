@@ -6,19 +6,22 @@ A CPU step spends its time on matrix products, and on page faults in new tensors
 import ctypes
 import platform
 import weakref
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from workbench.corpus.samples import IGNORE
 from workbench.models.language import Head
-from workbench.models.layers import Embedding
+from workbench.models.layers import Embedding, Linear
 from workbench.models.onednn import product, use_onednn
 
 _M_MMAP_THRESHOLD = -3
+_LARGE_WEIGHT = 1 << 16
 _BLOCK_ROWS = 2048  # The vocabulary is processed in blocks of this size, whose logits fit in the CPU cache.
 
 
@@ -27,11 +30,17 @@ def _make_dense(weight: Tensor) -> None:
         weight.grad = weight.grad.to_dense()
 
 
-def speed_up(model: nn.Module, sparse_words: bool) -> None:
-    """Use oneDNN. With ``sparse_words``, word embeddings also get sparse gradients, which saves zeroing a table."""
+def speed_up(model: nn.Module, own_gradients: bool) -> None:
+    """Use oneDNN where it is faster. With ``own_gradients``, which FSDP does not allow, also spare fresh memory.
+
+    The gradient of a large linear layer then reuses the last step's memory, and word embeddings get sparse gradients.
+    """
     use_onednn(model)
     for module in model.modules():
-        if sparse_words and isinstance(module, Embedding) and module.split == 0 and module.weight.requires_grad:
+        plain = type(module) is Linear and "forward" not in vars(module)
+        if own_gradients and plain and module.weight.numel() >= _LARGE_WEIGHT and module.weight.requires_grad:
+            module.forward = partial(_recycling_linear, module, [])
+        if own_gradients and isinstance(module, Embedding) and module.split == 0 and module.weight.requires_grad:
             module.sparse = True
             module.weight.register_post_accumulate_grad_hook(_make_dense)
 
@@ -48,6 +57,26 @@ def _recycled(spare: list[np.ndarray], like: Tensor) -> Tensor:
     lent = memory.view()
     weakref.finalize(lent, spare.append, memory)
     return torch.from_numpy(lent)
+
+
+class _RecyclingLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None, spare: Any) -> Tensor:
+        context.spare = spare
+        context.save_for_backward(x, weight)
+        return F.linear(x, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (gradient,), wanted = context.saved_tensors, gradients, context.needs_input_grad
+        out = None if torch.is_grad_enabled() else _recycled(context.spare, weight)  # With out=, no second derivative.
+        of_weight = torch.mm(gradient.T, x, out=out)
+        return gradient @ weight if wanted[0] else None, of_weight, gradient.sum(0) if wanted[2] else None, None
+
+
+def _recycling_linear(layer: Any, spare: list[np.ndarray], x: Tensor) -> Tensor:
+    rows = _RecyclingLinear.apply(x.reshape(-1, layer.in_features), layer.weight, layer.bias, spare)
+    return rows.view(*x.shape[:-1], layer.out_features)
 
 
 class _ProjectedLoss(torch.autograd.Function):

@@ -95,7 +95,7 @@ class ModelPart:
         self.model.tie()
         layout, head = self._ranks.layout, getattr(self.model, "head", None)
         if self._plain_cpu:
-            cpu.speed_up(self.model, sparse_words=layout.dp == 1)  # FSDP takes no sparse gradient.
+            cpu.speed_up(self.model, own_gradients=layout.dp == 1)
             if head is not None and self.config.vocab_rows == self.config.vocab_size:
                 self.token_loss = cpu.HeadLoss(head)
         if self._ranks.device.type == "cpu" and layout.sharded and layout.dp > 1:
