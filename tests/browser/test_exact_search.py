@@ -96,8 +96,8 @@ def test_a_span_opens_its_source_and_a_leak_both_documents(lab, sample_corpus, t
     expect(underlined).to_have_css("text-decoration-line", "underline")
     underlined.click()
     expect(trace.locator(".wb-source .wb-title")).to_have_text(markup)
-    expect(trace.locator(".wb-here")).to_have_text(quoted)
-    assert is_scrolled_to(trace.locator(".wb-here"))
+    expect(trace.locator("mark")).to_have_text(quoted)
+    assert is_scrolled_to(trace.locator("mark"))
     lab.screenshot("trace", ".wb-live:has(.wb-traced)")
 
     expect(leak.locator(".wb-title")).to_have_text(["Ferry", markup])
@@ -107,3 +107,7 @@ def test_a_span_opens_its_source_and_a_leak_both_documents(lab, sample_corpus, t
     expect(page.locator(".wb-live img, .wb-live mjx-container")).to_have_count(0)
     assert page.evaluate("window.hacked") is None
     lab.screenshot("leak")
+
+    saved = page.context.new_page()  # Without a kernel nothing scrolls, and the match must still be in sight.
+    saved.goto(retro.index_text()["train"].trace(quoted).browse().save_html(tmp_path / "trace.html").as_uri())
+    assert is_scrolled_to(saved.locator("mark"))

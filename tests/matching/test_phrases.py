@@ -82,7 +82,7 @@ def test_a_space_before_a_phrase_does_not_matter_to_text_and_does_to_ids(prose):
 
 def test_next_tokens_of_a_text_add_up_its_spellings_and_back_off(prose):
     corpus, index = prose
-    assert index.next_tokens("the harbor")[["token", "count"]].values.tolist() == [[" froze", 4]]
+    assert index.next_tokens("the harbor ")[["token", "count"]].values.tolist() == [[" froze", 4]]
     backed_off = index.next_tokens("Nobody saw that the tide")
     assert backed_off[["token", "count"]].values.tolist() == [[" turned", 3]]
     assert backed_off.context_length[0] == len(corpus.tokenizer.encode(" tide"))

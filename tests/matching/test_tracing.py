@@ -1,6 +1,7 @@
 """Traces and contamination, against plain searches."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import workbench as wb
@@ -79,6 +80,7 @@ def test_texts_corpora_and_questions_give_the_same_table(prose, tmp_path):
     other = wb.Corpus.from_texts(texts, tmp_path / "other", None, 1)
     for items in (iter(texts), file, str(file), wb.Questions.read(file), same, other, str(other.path)):
         assert index.contamination(items, 5).equals(table)
+    assert index.contamination(pd.Series(texts, [7, 3]), 5).covered.to_dict() == {7: 1, 3: 0}
     assert index.contamination(texts[0], 5).equals(table[:1])
     for items, message in (
         ([], "is empty"),

@@ -32,8 +32,12 @@ def _opened(items: Any) -> Any:
     if is_text:
         return [items]
     if isinstance(items, str | os.PathLike):
-        is_corpus = store.kind_of(store.as_path("items", items)) == building.KIND
-        items = Corpus.open(items) if is_corpus else Questions.read(items)
+        if store.kind_of(store.as_path("items", items)) == building.KIND:
+            return Corpus.open(items)
+        try:
+            items = Questions.read(items)
+        except InvalidValue as error:
+            raise InvalidValue(f"{error} If this is no question file, pass a Corpus that is built from it.") from None
     if isinstance(items, Questions):
         return items.texts
     if isinstance(items, Mapping | pd.DataFrame | bytes) or not isinstance(items, Iterable):
@@ -94,4 +98,5 @@ def contamination(index: SuffixIndex, items: Any, min_tokens: int) -> pd.DataFra
             bar.update(len(batch))
     if not rows:
         raise InvalidValue("items is empty; give at least one text.")
-    return pd.DataFrame(rows, columns=list(_COLUMNS)).astype(_COLUMNS).rename_axis("item")
+    labels = items.index if isinstance(items, pd.Series) else pd.RangeIndex(len(rows), name="item")
+    return pd.DataFrame(rows, labels, list(_COLUMNS)).astype(_COLUMNS)

@@ -233,7 +233,7 @@ class SuffixIndex:
         import pandas as pd
 
         checked = self._checked(query)
-        spellings: Sequence[Any] = self.speller.plain(checked.lstrip(" ")) if isinstance(checked, str) else [checked]
+        spellings: Sequence[Any] = self.speller.plain(checked.strip(" ")) if isinstance(checked, str) else [checked]
         suffixes = list(map(self._longest_suffix, spellings))
         whole = [suffix for suffix, ids in zip(suffixes, spellings, strict=True) if len(suffix) == len(ids)]
         contexts = whole or [max(suffixes, key=len)]

@@ -61,9 +61,16 @@ class TraceBrowser(Page):
             number = max(inside, key=lambda each: (each == self.span, rows[each]["tokens"]))
             current = "true" if number == self.span else None
             action = {"data_action": "span", "data_value": number, "aria_current": current, "tabindex": 0}
-            parts.append(span("wb-traced", text[start:end], title=f"Occurs {_times(rows[number]['count'])}", **action))
+            parts.append(
+                span(
+                    "wb-traced wb-here" if current else "wb-traced",
+                    text[start:end],
+                    title=f"Occurs {_times(rows[number]['count'])}",
+                    **action,
+                )
+            )
             parts += [tag("sup", each) for each in inside if rows[each]["end"] == end]
-        return div("wb-text wb-padded", *parts)
+        return div("wb-text wb-padded wb-scroll", *parts)
 
     def _source(self) -> str:
         trace, row = self._trace, self._rows[self.span]
@@ -91,7 +98,7 @@ class TraceBrowser(Page):
         text = div("wb-card wb-asked", caption("Trace", found), self._underlined())
         if not self._rows:
             return text
-        return join([text, self._source(), tag("div", *map(self._line, range(len(self._rows))))])
+        return join([text, self._source(), div("wb-scroll", *map(self._line, range(len(self._rows))))])
 
     def __repr__(self) -> str:
         return f"TraceBrowser(spans={len(self._rows)}, span={self.span}, source={self.source})"
