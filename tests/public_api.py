@@ -45,7 +45,7 @@ INTERNAL = {
     "Checkpoint": "source",
     "Corpus": "Corpus cited groups kept require_tokenizer spans split_record storage stored_id without",
     "Dashboard": "bar curves figures message status stop_button",
-    "Datastore": "Datastore documents model_fingerprint passage",
+    "Datastore": "Datastore check_model documents passage",
     "Embeddings": "aligned check_unchanged folder record space stored_ids",
     "Engine": "Engine begin",
     "Evaluation": "Evaluation",
@@ -58,7 +58,7 @@ INTERNAL = {
     "LSHIndex": "LSHIndex aligned as_search check_embedder check_source stored_vectors width",
     **dict.fromkeys(
         ("CrossAttention", "InContext", "InfiniGram", "KNNLM", "Method"),
-        "check predict readable tokenizer trial_losses tuned_on",
+        "check predict readable replace tokenizer trial_losses tuned_on",
     ),
     "ModelConfig": "attention_dropout_rate causal cross_layers ffn_width padded",
     "Objective": "scored_share split_records",

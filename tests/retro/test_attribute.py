@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 import workbench as wb
 from tests.retro.models import tiny_model
-from tests.support import corpus_of_ids
+from tests.support import corpus_of_ids, word_tokenizer
 from workbench.inference.exclusion import without
 
 
@@ -95,3 +95,20 @@ def test_a_planted_source_comes_first(tmp_path, copies):
     assert first.gain > 80 > 8 * abs(second.gain)
     if copies:  # Its copies hide it from an ablation of that document alone.
         assert abs(nats(retro.evaluate(model, exclude=[17])) - nats(retro.evaluate(model))) < 1
+
+
+def test_the_deeper_search_keeps_to_where_and_fields_are_saved(tmp_path):
+    dice = np.random.default_rng(0)
+    records = [{"text": " ".join(f"w{n}" for n in dice.integers(1, 30, 31)), "year": year} for year in range(60)]
+    corpus = wb.Corpus.build(records, tmp_path / "corpus", word_tokenizer(40), 1, keep=["year"])
+    retro = wb.build_retro(
+        corpus, tmp_path / "retro", 16, 32, 0.2, "tfidf-8", num_neighbors=2, where="neighbor.year < query.year"
+    )
+    model = tiny_model(retro)
+    gone = retro.evaluate(model).neighbors
+    evaluation = wb.Evaluation.open(retro.evaluate(model, exclude=gone).save(tmp_path / "saved"))
+    read = evaluation.neighbors.merge(evaluation.chunks, on=["sample_id", "chunk_id"], suffixes=("", "_scored"))
+    assert len(read) > 8 and (read.document < read.year).all() and not read.document.isin(gone.document).any()
+    assert len(evaluation.by_field("year", edges=[30])) == 6
+    with pytest.raises(wb.WorkbenchError, match="compares each neighbor with the query's fields"):
+        wb.InContext(retro)

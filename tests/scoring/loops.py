@@ -48,7 +48,7 @@ def in_context(model, retro, ids, window, stride, every, count=1, rerank=0, temp
             found = list(zip(table.text + table.continuation, table.score, strict=True))
         if rerank:
             recent = range(max(known - 16, start + 1), known)
-            found.sort(key=lambda each: -sum(np.log(read([each[0]], start, t)[ids[t]]) for t in recent))  # noqa: B023
+            found.sort(key=lambda each: -sum(np.log(read([each[0]], start, t)[ids[t]]) for t in recent))
         found = found[:count]
         if temperature and found:
             weights = torch.tensor([score / temperature for _, score in found]).softmax(0).tolist()

@@ -66,7 +66,8 @@ def test_in_context_with_reranking(ours, theirs, sample_retro, ids):
 def test_the_datastore_and_knn(ours, theirs, sample_retro, train, datastore, ids):
     assert datastore.values.tolist() == [token for document in train for token in document[1:].tolist()]
     assert datastore.keys.dtype == np.float16 and isinstance(datastore.keys, np.memmap)
-    assert len(last := train[-1].tolist()) > 96
+    last = train[-1].tolist()
+    assert len(last) > 96
     assert_allclose(datastore.keys[1 - len(last) :], loops.keys(theirs, last, 96, 48), atol=4e-3)
     expected = loops.losses(loops.knn(theirs, datastore.keys, datastore.values, ids, 96, 48, 50, 0.3, 6), ids)
     assert_allclose(scored(ours, sample_retro, ids, wb.KNNLM(datastore, 50, 0.3, 6)), expected, atol=1e-4)
@@ -93,3 +94,25 @@ def test_cross_attention_agrees_with_explain(retro_model, sample_retro, sample_c
     tokens = wb.perplexity(retro_model, first, {"it": wb.CrossAttention(sample_retro)}, allow_seen=True).tokens[:95]
     assert len(tokens) == 95
     assert_allclose(tokens[["it", "none"]], explained[["loss_on", "loss_off"]][:95], atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("gemma2", {"sliding_window": 8, "head_dim": 8, "num_key_value_heads": 2, "final_logit_softcapping": 2.0}),
+        ("opt", {"ffn_dim": 32, "word_embed_proj_dim": 32}),
+        ("gpt_neox", {}),
+        ("mamba", {}),
+    ],
+)
+def test_other_families_in_parts(sample_retro, ids, family, settings, monkeypatch):
+    import transformers
+
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 64}
+    sizes |= {"vocab_size": sample_retro.tokenizer.vocab_size, "initializer_range": 0.3}
+    transformers.set_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **sizes | settings))
+    monkeypatch.setattr(scoring_model, "_LOGITS_AT_ONCE", 7 * sample_retro.tokenizer.vocab_size)
+    found = scored(model, sample_retro, ids[:40], None, 22, tokenizer=sample_retro.tokenizer)
+    assert_allclose(found, loops.losses(loops.alone(model.eval(), ids[:40], 22, 11), ids[:40]), atol=1e-3)

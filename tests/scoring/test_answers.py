@@ -83,7 +83,7 @@ def test_a_function_enters_a_comparison(questions):
     }
     compared = wb.compare_retrievers(retrievers, questions)
     assert compared.ranks.to_dict("list") == {"BM25": [1, 1, 1], "tables": [1, 1, 1], "fixed": [2, np.inf, 1]}
-    assert "the red barn".split()[-1] in compared.browse(right="fixed")._html
+    assert "door is open to all" in compared.browse(right="fixed")._html
     with pytest.raises(wb.WorkbenchError, match="must return for each query a list"):
         wb.compare_retrievers({"flat": lambda queries: queries}, questions)
     judged = wb.Questions(["red"], relevance=[{"b": 1}])

@@ -1,3 +1,4 @@
+import copy
 import shutil
 from collections import namedtuple
 
@@ -89,3 +90,17 @@ def test_what_cannot_be_built_is_refused_before_any_work(ours, train, datastore,
     with pytest.raises(wb.WorkbenchError, match=rf"{len(datastore):,} keys \({datastore.keys.nbytes / 1e6:.1f} MB"):
         wb.Datastore.build(ours, train, tmp_path / "store")
     assert not (tmp_path / "store").exists()
+
+
+def test_it_serves_its_model_in_any_form_and_no_other(ours, theirs, datastore, texts):
+    methods = {"it": wb.KNNLM(datastore, 8)}
+    assert_allclose(
+        *(wb.perplexity(each, texts[0][:60], methods, allow_seen=True).tokens.it for each in (ours, theirs)), atol=1e-4
+    )
+    swapped = copy.deepcopy(theirs)  # It has the same numbers in other places.
+    swapped.transformer.h[0].mlp, swapped.transformer.h[1].mlp = (
+        swapped.transformer.h[1].mlp,
+        swapped.transformer.h[0].mlp,
+    )
+    with pytest.raises(wb.WorkbenchError, match="keys of another model"):
+        wb.perplexity(swapped, texts[0], methods)

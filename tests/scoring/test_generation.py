@@ -28,6 +28,7 @@ def test_a_heavy_weight_copies_the_source(ours, datastore, suffixes, train):
         result = method.generate(ours, train.tokenizer.decode(ids[:40]), 15, temperature=0)
         assert result.text == train.tokenizer.decode(ids[:55])
         assert set(result.scores.evidence.title) == {train.title(5)}
+        assert result.trace(suffixes).spans.text.iloc[0] in train.text(5)
 
 
 def test_a_short_prompt_retrieves_at_once(ours, retro_model, sample_retro):

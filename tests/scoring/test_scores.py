@@ -88,7 +88,7 @@ def test_the_evidence_names_its_source(scores, train, sample_corpus, sample_retr
     best = sample_retro.search(sample_retro.tokenizer.decode(sample_retro.tokenizer.encode(texts[1])[:16]), 1).iloc[0]
     assert (read.title, read.source_document) == (best.title, best.document) and read.text[:40] == best.text[:40]
     for name in ("kNN-LM", "∞-gram"):
-        rows = scores.evidence.query("method == @name").sample(50, random_state=0)
+        rows = scores.evidence.query(f"method == {name!r}").sample(50, random_state=0)
         for row in rows.itertuples():
             quoted = (row.text + row.continuation).removesuffix("<|endoftext|>").strip("\ufffd")
             assert quoted in train.text(row.source_document) and row.title == train.title(row.source_document)

@@ -1,5 +1,6 @@
 """One interface for our language models and for those that transformers runs."""
 
+import dataclasses
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -36,6 +37,7 @@ def evaluating(module: nn.Module) -> Iterator[None]:
 
 class Network(ABC):
     is_retro = False
+    is_recurrent = False  # Whether its cache holds a state, which can be relied on to go only one token further.
     vocab_rows: int
     max_positions: int | None
     size: tuple[int, int]  # The decoder's layers and width.
@@ -55,10 +57,20 @@ class Network(ABC):
 
     @property
     def fingerprint(self) -> str:
-        """A digest of the weights, whatever folder they came from, and of the way in which padding is treated."""
+        """A digest of the weights, whatever folder they came from, and of the settings with which they are run."""
         weights = (each.detach().cpu().reshape(-1) for each in self.module.state_dict().values())
         digests = [store.fingerprint(each.view(torch.uint8).numpy()) for each in weights]
-        return store.fingerprint(digests, self.history.sees_padding)
+        return store.fingerprint(digests, self.history.sees_padding, repr(sorted(self._settings().items())))
+
+    @property
+    def weight_sum(self) -> int:
+        """The sum of the weights' bits. It is the same in our transformer and in transformers, which fuse otherwise."""
+        bits = (each.detach().float().view(torch.int32) for each in self.module.parameters())
+        return sum(int(each.sum(dtype=torch.int64)) for each in bits)
+
+    @abstractmethod
+    def _settings(self) -> dict[str, Any]:
+        """Those that are not at their default."""
 
     def tensor(self, values: Any) -> Tensor:
         return torch.as_tensor(np.array(values), device=next(self.module.parameters()).device)
@@ -109,6 +121,10 @@ class OwnNetwork(Network):
         self.size = config.layers, config.hidden
         self.max_positions = config.context_length
 
+    def _settings(self) -> dict[str, Any]:
+        pairs = ((field, getattr(self.module.config, field.name)) for field in dataclasses.fields(self.module.config))
+        return {field.name: value for field, value in pairs if value != field.default}
+
     def _run(self, ids: Tensor, count: int, attention: bool) -> tuple[Tensor, list[Tensor]]:
         layers = []
 
@@ -145,8 +161,12 @@ class TransformersNetwork(Network):
         self.vocab_rows, self.max_positions = config.vocab_size, getattr(config, "max_position_embeddings", None)
         self.size = config.num_hidden_layers, config.hidden_size
         keywords = inspect.signature(module.forward).parameters
+        self.is_recurrent = getattr(module, "_is_stateful", False)
         self._trims = "logits_to_keep" in keywords
         self._cache = next((name for name in ("cache", "cache_params") if name in keywords), "past_key_values")
+
+    def _settings(self) -> dict[str, Any]:
+        return self.module.config.to_diff_dict() | {"_name_or_path": None, "transformers_version": None}
 
     def _call(self, ids: Tensor, kept: int | Tensor, **options: Any) -> Any:
         return self.module(input_ids=ids, **options, **{"logits_to_keep": kept} if self._trims else {})

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from workbench import launch, store
 from workbench.corpus import Tokenizer, as_blend
@@ -19,12 +20,12 @@ from workbench.retrieval.indexes.approximate import FaissIndex
 from workbench.retrieval.indexes.exact import ExactIndex
 from workbench.retrieval.vectors import as_vectors, check_finite
 from workbench.scoring.method import Passage
-from workbench.scoring.model import CausalModel, keys_of
+from workbench.scoring.model import CausalModel, Window, keys_of
 from workbench.scoring.text import Text, Tokenized
 
 KIND, INDEX, VERSION = "datastore", "datastore-index", 1
 _SHARD_ROWS = 1 << 14
-_SHOWN_TOKENS = 24
+_SHOWN_TOKENS, _CHECKED_KEYS = 24, 64
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ def _merge(job: store.Build, shards: int, model: CausalModel, text: Text, tokens
         titles.extend(map(text.title, range(len(text))))
     model.tokenizer.save(job.path)
     datasets = {name: len(corpus) for name, (corpus, _) in as_blend(text.blend).parts.items()}
-    return {"rows": rows, "model": model.label, "datasets": datasets}
+    return {"rows": rows, "model": model.label, "weight_sum": model.network.weight_sum, "datasets": datasets}
 
 
 class Datastore:
@@ -110,7 +111,6 @@ class Datastore:
         self._rows, self._titles = _Keys(_row_edges(self._tokens.edges)), store.Strings(self.path, "titles")
         self.tokenizer = Tokenizer.load(self.path)
         self.model: str = folder.summary["model"]
-        self.model_fingerprint: str = folder.inputs["the model"]
         self.fingerprint = index.fingerprint
         self._searches: dict[str, Search] = {}
 
@@ -220,6 +220,26 @@ class Datastore:
         scores, rows = self._searches[device](Queries(vectors), min(check_int("k", k), len(self)), Filter())
         return -scores, rows
 
+    def _gives_first_keys(self, model: CausalModel) -> bool:
+        count = min(_CHECKED_KEYS, min(self._folder.parameters["window"], model.window) - len(model.lead))
+        ids = model.with_lead(self._tokens[int(self._rows.groups(np.asarray(0)))][:-1][:count])
+        with evaluating(model.network.module):
+            keys = Window(model, ids, 0, len(model.lead)).keys
+        stored = self.keys[: len(keys)].astype(np.float32)
+        return keys.shape == stored.shape and bool(np.linalg.norm(keys - stored) <= 0.01 * np.linalg.norm(stored))
+
+    def check_model(self, model: CausalModel) -> None:
+        """Refuse another model. The same weights in another form, such as transformers', must give the same keys."""
+        if model.fingerprint != self._folder.inputs["the model"] and not (
+            model.tokenizer.fingerprint == self.tokenizer.fingerprint
+            and model.network.weight_sum == self._folder.summary["weight_sum"]
+            and self._gives_first_keys(model)
+        ):
+            raise InvalidValue(
+                f"{self.path} holds the keys of another model ({self.model}). {model.name} has other weights or "
+                "settings, or another tokenizer; build a datastore with this model."
+            )
+
     @property
     def documents(self) -> Documents:
         return self._tokens.documents(self.tokenizer)
@@ -240,8 +260,6 @@ class Datastore:
 
 
 def _gpus(model: CausalModel) -> int:
-    import torch
-
     return 0 if next(model.network.module.parameters()).device.type == "cpu" else torch.accelerator.device_count()
 
 

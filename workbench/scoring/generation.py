@@ -13,6 +13,7 @@ from torch import Tensor
 from workbench.errors import InvalidValue
 from workbench.inference.networks import evaluating
 from workbench.inference.sampling import Sampler
+from workbench.matching import SuffixIndex, Trace
 from workbench.scoring.method import Method, Prediction, losses_of
 from workbench.scoring.model import CausalModel, Window
 from workbench.scoring.perplexity import document_row, evidence_table, scores_tables
@@ -56,6 +57,10 @@ class Continuation:
     text: str
     continuation: str
     scores: Scores
+
+    def trace(self, suffixes: SuffixIndex) -> Trace:
+        """``suffixes.trace`` of the continuation: its spans that occur in that corpus."""
+        return suffixes.trace(self.continuation)
 
     def __repr__(self) -> str:
         return f"Continuation({self.continuation!r})"

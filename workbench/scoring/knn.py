@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import softmax
 
 from workbench import store
-from workbench.errors import InvalidValue, check_float, check_int
+from workbench.errors import check_float, check_int
 from workbench.scoring.datastore import Datastore
 from workbench.scoring.method import TEMPERATURES, Evidence, Method, Prediction, Readable, losses_of
 from workbench.scoring.mixing import WEIGHTS, RandomVotes, Votes, mixed_losses, token_sample
@@ -43,11 +43,7 @@ class KNNLM(Method):
         return RandomVotes(token_sample(self._store.values), self.weight)
 
     def check(self, model: CausalModel) -> None:
-        if model.fingerprint != self._store.model_fingerprint:
-            raise InvalidValue(
-                f"{self._store.path} holds the keys of another model ({self._store.model}), and {model.name} has other "
-                "weights or another tokenizer; build a datastore with this model."
-            )
+        self._store.check_model(model)
 
     def _search(self, window: Window) -> tuple[np.ndarray, np.ndarray]:
         return self._store.search(window.keys, self.k, device=str(window.log_probs.device))

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from workbench.corpus import Tokenizer
 from workbench.corpus.duplicates import Documents
-from workbench.errors import InvalidValue
+from workbench.errors import InvalidValue, check_names
 from workbench.retrieval.own_state import state_of
 from workbench.scoring.model import CausalModel, Window
 from workbench.scoring.text import Text
@@ -128,6 +128,7 @@ class Method:
         return state_of([type(self), {name: getattr(value, "fingerprint", value) for name, value in held.items()}])
 
     def replace(self, **settings: Any) -> Self:
+        check_names(type(self).__name__, settings, dir(self))
         changed = copy.copy(self)
         vars(changed).update(settings)
         return changed
