@@ -112,3 +112,17 @@ def test_the_deeper_search_keeps_to_where_and_fields_are_saved(tmp_path):
     assert len(evaluation.by_field("year", edges=[30])) == 6
     with pytest.raises(wb.WorkbenchError, match="compares each neighbor with the query's fields"):
         wb.InContext(retro)
+
+
+@pytest.mark.slow
+def test_megatrons_directory_is_ablated_and_read(shared):
+    retro = wb.RetroInspector(shared / "megatron-data/retro-workdir", embedder="tfidf")
+    model, options = tiny_model(retro), {"limit": 6, "allow_seen": True}
+    table, whole = retro.attribute(model, **options), retro.evaluate(model, **options)
+    ablated = retro.evaluate(model, exclude=table.group[0], **options)
+    assert table.gain[0] == pytest.approx(nats(ablated) - nats(whole), abs=2e-3)
+    bare = retro.evaluate(model, exclude=whole.neighbors, **options)
+    assert len(bare.neighbors) == len(whole.neighbors) and bare.neighbors.merge(table, on=["dataset", "document"]).empty
+    methods = {"Retro": wb.CrossAttention(retro), "in context": wb.InContext(retro, 16)}
+    scores = wb.perplexity(model, " ".join(map(retro.get_db_chunk_text, range(3))), methods, allow_seen=True)
+    assert set(scores.evidence.method) == set(methods)

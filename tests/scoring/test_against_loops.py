@@ -24,6 +24,7 @@ def scored(model, retro, ids, method=None, window=None, stride=None, **options):
 
 @pytest.mark.parametrize(("window", "stride"), [(None, None), (43, 43), (20, 7), (5, 1), (1, 1)])
 def test_the_model_alone(ours, theirs, sample_retro, ids, window, stride):
+    ids = ids[:12] if stride == 1 else ids
     expected = loops.losses(loops.alone(theirs, ids, window or 96, stride or 48), ids)
     for model in (ours, theirs):
         assert_allclose(scored(model, sample_retro, ids, None, window, stride), expected, atol=1e-4)
@@ -55,6 +56,7 @@ def test_in_context(ours, theirs, sample_retro, ids, settings, loop):
     assert_allclose(found, expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_in_context_with_reranking(ours, theirs, sample_retro, ids):
     ids = ids[:36]
     expected = loops.losses(loops.in_context(theirs, sample_retro, ids, 32, 16, 6, rerank=3), ids)

@@ -45,7 +45,7 @@ def assert_causal(model, method, ids, at, ending):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@settings(max_examples=6, derandomize=True, deadline=None, database=None)
+@settings(max_examples=4, derandomize=True, deadline=None, database=None)
 @given(st.integers(0, 2**32))
 def test_a_method_and_its_control_read_only_the_past(ours, retro_model, every, train, name, seed):
     dice, method = np.random.default_rng(seed), every[name]

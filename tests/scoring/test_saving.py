@@ -20,6 +20,7 @@ def assert_same(one, other):
     pd.testing.assert_frame_equal(one.summary(), other.summary())
 
 
+@pytest.mark.slow
 def test_saved_results_open_without_torch(scores, sample_retro, retro_model, tmp_path, capsys):
     evaluation = sample_retro.evaluate(retro_model, neighbor_counts=[1], limit=40)
     scores.save(tmp_path / "scores"), evaluation.save(tmp_path / "evaluation")

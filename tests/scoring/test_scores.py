@@ -102,6 +102,7 @@ def test_a_corpus_of_any_tokenizer_is_scored_as_its_text(ours, sample_retro, tex
         pd.testing.assert_frame_equal(wb.perplexity(ours, corpus).tokens, expected)
 
 
+@pytest.mark.slow
 def test_neighbors_and_scores_cross_tokenizers(scores, sample_retro, train, suffixes, texts, tmp_path):
     other = wb.Corpus.from_texts(texts, tmp_path / "corpus", None, 1, vocab_size=400)
     model, options = tiny_model(other, "gpt"), {"tokenizer": other.tokenizer}

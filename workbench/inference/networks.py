@@ -37,7 +37,6 @@ def evaluating(module: nn.Module) -> Iterator[None]:
 
 class Network(ABC):
     is_retro = False
-    is_recurrent = False  # Whether its cache holds a state, which can be relied on to go only one token further.
     vocab_rows: int
     max_positions: int | None
     size: tuple[int, int]  # The decoder's layers and width.
@@ -71,6 +70,10 @@ class Network(ABC):
     @abstractmethod
     def _settings(self) -> dict[str, Any]:
         """Those that are not at their default."""
+
+    def continues(self, cache: Any) -> bool:
+        """Whether this cache can take several new tokens at once, and not only one."""
+        return True
 
     def tensor(self, values: Any) -> Tensor:
         return torch.as_tensor(np.array(values), device=next(self.module.parameters()).device)
@@ -161,12 +164,16 @@ class TransformersNetwork(Network):
         self.vocab_rows, self.max_positions = config.vocab_size, getattr(config, "max_position_embeddings", None)
         self.size = config.num_hidden_layers, config.hidden_size
         keywords = inspect.signature(module.forward).parameters
-        self.is_recurrent = getattr(module, "_is_stateful", False)
         self._trims = "logits_to_keep" in keywords
-        self._cache = next((name for name in ("cache", "cache_params") if name in keywords), "past_key_values")
+        self._cache = "cache" if "cache" in keywords else "past_key_values"  # Its name in older versions.
 
     def _settings(self) -> dict[str, Any]:
         return self.module.config.to_diff_dict() | {"_name_or_path": None, "transformers_version": None}
+
+    def continues(self, cache: Any) -> bool:
+        """A recurrent layer, such as Mamba's, would silently start again."""
+        kinds = {type(layer).__name__ for layer in getattr(cache, "layers", [None])}
+        return kinds <= {"DynamicLayer", "DynamicSlidingWindowLayer"}
 
     def _call(self, ids: Tensor, kept: int | Tensor, **options: Any) -> Any:
         return self.module(input_ids=ids, **options, **{"logits_to_keep": kept} if self._trims else {})

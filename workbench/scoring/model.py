@@ -83,7 +83,7 @@ class CausalModel:
         """
         done, cache = 0, None
         for place, (owner, read, held) in enumerate(self._caches):
-            fits = len(read) <= rows[0] and (len(read) == len(ids) - 1 or not self.network.is_recurrent)
+            fits = len(read) <= rows[0] and (len(read) == len(ids) - 1 or self.network.continues(held))
             if owner == reader and fits and np.array_equal(read, ids[: len(read)]):
                 done, cache = len(read), held
                 del self._caches[place]
