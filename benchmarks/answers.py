@@ -1,8 +1,8 @@
 """SmolLM2's answers to XQuAD's English questions, without passages and with two from BM25, before and after reranking.
 
-    python benchmarks/answers.py [XQUAD_EN_JSON] [--limit 150] [--out FOLDER]
+    python benchmarks/answers.py [XQUAD_EN_JSON] [--limit 100] [--out FOLDER]
 
-XQuAD's 240 paragraphs are searched. It takes about a quarter of an hour on one core.
+XQuAD's 240 paragraphs are searched. It takes about ten minutes on one core.
 """
 
 import argparse
@@ -17,7 +17,7 @@ MODEL, RERANKER = "HuggingFaceTB/SmolLM2-135M-Instruct", "cross-encoder/ms-marco
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("questions", nargs="?", type=Path, default=CORPORA / "xquad" / "xquad.en.json")
-    parser.add_argument("--limit", type=int, default=150)
+    parser.add_argument("--limit", type=int, default=100)
     parser.add_argument("--out", type=Path)
     options = parser.parse_args()
     if not options.questions.is_file():

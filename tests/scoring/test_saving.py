@@ -1,6 +1,7 @@
 """Scores and evaluations open without the model, resume after a kill, and are never reused when stale."""
 
 import copy
+import pickle
 import subprocess
 import sys
 
@@ -102,3 +103,9 @@ def test_it_resumes_after_a_kill(sample_retro, tmp_path, kind, capsys):
         tables.append(eval(CALLS[kind], {"wb": wb, "model": model, "retro": sample_retro, "out": out}).summary())
     pd.testing.assert_frame_equal(*tables)
     assert 0 < passes.count(1) < passes.count(0) - 10
+
+
+def test_a_method_pickles_without_its_data(scores, methods, datastore):
+    for method in methods.values():
+        pickled = pickle.dumps(method)
+        assert len(pickled) < datastore.keys.nbytes and pickle.loads(pickled).fingerprint == method.fingerprint

@@ -245,9 +245,7 @@ class Experiment:
 
     def _step(self, numbers: np.ndarray, allow_seen: bool) -> Frames:
         stored, seen, kept = self._batch(numbers, allow_seen)
-        samples = (
-            without(self._search, self._split, stored, self._excluded, self._deepest) if self._excluded else stored
-        )
+        samples = without(self._search, self._split, stored, self._excluded, self._deepest)
         columns = self._describe(stored, samples) | {"seen": seen}
         losses = {str(place): each.ravel() for place, each in enumerate(self._score(samples, kept).values())}
         return {
@@ -282,14 +280,11 @@ class Experiment:
     def _identity(self, numbers: np.ndarray, allow_seen: bool) -> tuple[dict[str, Any], dict[str, Any]]:
         settings = {"data_key": self._split.name, "seq_length": self._database.seq_length, "seed": self._seed}
         settings |= {"num_neighbors": self._count, "conditions": list(self._conditions), "allow_seen": allow_seen}
-        readers = {
-            "the model": self._reader,
-            "the baseline": self._conditions.get(("condition", "baseline"), [None])[0],
-        }
-        inputs = {name: reader.fingerprint for name, reader in readers.items() if reader}
-        inputs["the neighbors"] = store.fingerprint(
-            [split.database.fingerprint for split in self._splits], self._search.fingerprint
-        )
+        databases = [split.database.fingerprint for split in self._splits]
+        inputs = {"the model": self._reader.fingerprint}
+        if baseline := self._conditions.get(("condition", "baseline")):
+            inputs["the baseline"] = baseline[0].fingerprint
+        inputs["the database"] = store.fingerprint(databases, self._search.fingerprint)
         inputs["the choice of samples"] = store.fingerprint(numbers, sorted(self.seen.items()), self._baseline)
         return settings, inputs | {"the list of excluded documents": store.fingerprint(self._excluded)}
 
@@ -307,9 +302,7 @@ class Experiment:
 
     def _reached(self, chunks: np.ndarray, kept: np.ndarray) -> np.ndarray:
         """The scored chunks whose loss depends on the neighbors of ``chunks``. A Retro passes on what it has read."""
-        return kept & (
-            np.logical_or.accumulate(chunks, -1) if isinstance(self._reader, CrossAttentionReader) else chunks
-        )
+        return kept & (np.logical_or.accumulate(chunks, -1) if self._reader.network.is_retro else chunks)
 
     def documents_read(self, number: int, allow_seen: bool) -> Counter[Document]:
         """How many neighbors from each document bear on a sample's scored chunks."""
@@ -323,9 +316,8 @@ class Experiment:
         if not removals:
             return []
         stored, _, kept = self._batch(np.array([number]), allow_seen)
-        samples = Sample.stack(
-            [without(self._search, self._split, stored, each, self._count)[0] for each in ((), *removals)]
-        )
+        variants = (without(self._search, self._split, stored, each, self._count) for each in ((), *removals))
+        samples = Sample.stack([variant[0] for variant in variants])
         scored = self._reached((samples.neighbors != samples.neighbors[0]).any(-1)[:, :-1], kept)
         scored[0] = kept[0]
         totals = np.zeros(scored.shape)

@@ -100,7 +100,9 @@ class Work:
         store.check_not_in_megatron_directory(root := store.as_path("out", out))
         with store.build(root, store.Plan(self.kind, VERSION, *self.identity()), overwrite=overwrite) as job:
             if job.needed:
-                launch.run_shards(job, self.count, lambda _: self._write_step, workers=1, description=self.description)
-                folders = (job.step_path(launch.shard_name(index)) for index in range(self.count))
+                prefix = f"of-{self.count}"  # Steps of another size, from another release, are not mixed in.
+                options: dict[str, Any] = {"workers": 1, "description": self.description, "prefix": prefix}
+                launch.run_shards(job, self.count, lambda _: self._write_step, **options)
+                folders = (job.step_path(launch.shard_name(index, prefix)) for index in range(self.count))
                 self._joined([_read(sorted(folder.glob("*.parquet"))) for folder in folders]).publish(job)
         return Tables.open(root, self.kind)

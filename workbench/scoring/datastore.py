@@ -193,6 +193,9 @@ class Datastore:
                 return cls(folder, index)
         raise Damaged(f"The index of the datastore in {folder.path} is unfinished; run the same build again.")
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Datastore, (self._folder, self._index)
+
     def __len__(self) -> int:
         return len(self.keys)
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,6 +36,9 @@ class _Counts:
         self._same = self._theirs.fingerprint == tokenizer.fingerprint
         self._match = functools.lru_cache(_REMEMBERED_CONTEXTS)(self._read_match)
         self._token = functools.cache(self._first_token)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Counts, (self._suffixes, self._ours)
 
     def _first_token(self, follower: int) -> int:
         """The first of the model's tokens for the text of one of the index's, or -1."""
@@ -96,14 +99,18 @@ class InfiniGram(Method):
     """Mixes the model with the counts of the tokens that follow the text's longest match in a corpus.
 
     Args:
-        suffixes: A ``SuffixIndex``, or its folder. One of another tokenizer is matched as text, which finds less.
+        suffixes: A ``SuffixIndex``. One of another tokenizer is matched as text, which finds less.
         weight: The share of the probability that the counts decide. ``tune`` chooses it.
         sparse_weight: The share where only one token ever follows the match. By default it is ``weight``, and ``tune``
             chooses it too.
     """
 
     def __init__(self, suffixes: SuffixIndex, weight: float = 0.1, sparse_weight: float | None = None) -> None:
-        self._suffixes = suffixes if isinstance(suffixes, SuffixIndex) else SuffixIndex.open(suffixes)
+        if not isinstance(suffixes, SuffixIndex):
+            raise InvalidValue(
+                f"suffixes={suffixes!r:.80} is not valid; give an index from wb.SuffixIndex.build or open."
+            )
+        self._suffixes = suffixes
         self.weight, self.tokenizer = check_float("weight", weight, 0, 1), self._suffixes.tokenizer
         self.sparse_weight = check_float("sparse_weight", weight if sparse_weight is None else sparse_weight, 0, 1)
         self.grid = {"weight": WEIGHTS, "sparse_weight": WEIGHTS}

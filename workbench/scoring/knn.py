@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import softmax
 
 from workbench import store
-from workbench.errors import check_float, check_int
+from workbench.errors import InvalidValue, check_float, check_int
 from workbench.scoring.datastore import Datastore
 from workbench.scoring.method import TEMPERATURES, Evidence, Method, Prediction, Readable, losses_of
 from workbench.scoring.mixing import WEIGHTS, RandomVotes, Votes, mixed_losses, token_sample
@@ -20,14 +20,16 @@ class KNNLM(Method):
     """Mixes the model with the values of the nearest keys: ``weight * p_knn + (1 - weight) * p_model``.
 
     Args:
-        store: A ``Datastore`` of the same model, or its folder.
+        store: A ``Datastore`` of the same model.
         k: How many keys vote.
         weight: The share of the probability that they decide. ``tune`` chooses it.
         temperature: A key's vote is the softmax of minus its squared distance over this. ``tune`` chooses it too.
     """
 
     def __init__(self, store: Datastore, k: int = 1024, weight: float = 0.25, temperature: float = 1.0) -> None:
-        self._store = store if isinstance(store, Datastore) else Datastore.open(store)
+        if not isinstance(store, Datastore):
+            raise InvalidValue(f"store={store!r:.80} is not valid; give a datastore from wb.Datastore.build or open.")
+        self._store = store
         self.k, self.weight = check_int("k", k), check_float("weight", weight, 0, 1)
         self.temperature, self.tokenizer = check_float("temperature", temperature, 1e-9), self._store.tokenizer
         self.grid = {"temperature": TEMPERATURES, "weight": WEIGHTS}
