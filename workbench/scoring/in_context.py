@@ -142,9 +142,9 @@ class InContext(Method):
             places = [(row, place) for place in rows.tolist()]
             losses.update(zip(places, losses_of(log_probs, window.text[rows + 1]).tolist(), strict=True))
         ranked = {}
-        for at, (rows, scores) in found.items():
-            order = np.argsort([sum(losses[row, place] for place in known[at]) for row in rows], kind="stable")
-            ranked[at] = _Choice(tuple(rows[place] for place in order), scores[order])
+        for at, choice in found.items():
+            order = np.argsort([sum(losses[row, place] for place in known[at]) for row in choice.rows], kind="stable")
+            ranked[at] = _Choice(tuple(choice.rows[place] for place in order), choice.scores[order])
         return ranked
 
     def _choices(self, window: Window) -> list[_Choice]:
