@@ -114,3 +114,34 @@ def test_quotes_equal_a_plain_scan_although_most_text_is_never_sorted(seed, tmp_
     sides = [[Documents.of(megatron_corpus(tmp_path / name, ids))] for name, ids in (("a", texts), ("b", sources))]
     assert quoting.find_quotes(*sides, 1000) == expected
     assert {whole for *_, whole in expected} == {True, False} and len(expected) < len(texts) - 3
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("items.txt", "{0}\n{1}\n"),
+        ("items.csv", 'id,text\n0,"{0}"\n1,"{1}"\n'),
+        ("items.csv", 'question\n"{0}"\n"{1}"\n'),
+        ("items.tsv", "{0}\t['a']\n{1}\t[]\n"),
+        ("items.jsonl", '{{"question": "{0}", "answer": ""}}\n{{"question": "{1}"}}\n'),
+    ],
+)
+def test_every_item_of_a_file_is_checked_whole_with_or_without_an_answer(prose, tmp_path, name, content):
+    texts = ["nine herons stood on the ice all night", "In 1999, who saw a walrus?"]
+    (tmp_path / name).write_text(content.format(*texts))
+    assert prose[1].contamination(tmp_path / name, 5).equals(prose[1].contamination(texts, 5))
+
+
+def test_what_could_only_look_clean_is_refused(prose, tmp_path):
+    (file := tmp_path / "items.csv").write_text("first,second\nsome words,more words\n")
+    for items, message in ((file, "no field 'question'"), ([str(file)], "list of files"), ("no/such", "is no file")):
+        with pytest.raises(wb.WorkbenchError, match=message):
+            prose[1].contamination(items)
+
+
+def test_a_quoted_item_is_found_whole(tmp_path):
+    said = "the ferry leaves at nine."
+    corpus = wb.Corpus.from_texts([f'She said "{said}" Then she went.'] * 9, tmp_path / "corpus", None, 1)
+    index = wb.SuffixIndex.build(corpus, tmp_path / "index", 1)
+    assert len(corpus.tokenizer.encode('."')) == 1
+    assert index.contamination([said], 3).covered.tolist() == [1]

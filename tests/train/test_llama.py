@@ -91,6 +91,9 @@ def test_the_chat_template_and_generation_settings_survive_training_and_megatron
     model.generation_config.update(eos_token_id=[0, 5], repetition_penalty=1.3)
     model.save_pretrained(tmp_path / "chat")
 
+    with pytest.raises(wb.WorkbenchError, match="would cut off tokens"):
+        wb.convert(tmp_path / "chat", tmp_path / "cut", true_vocab_size=300)
+
     tokenizer.add_tokens(added)
     data = make_corpus(tmp_path / "data", 30, tokenizer=tokenizer)
     options = {"model_settings": {"vocab_size": len(tokenizer)}, "valid_fraction": 0}

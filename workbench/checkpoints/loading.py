@@ -55,6 +55,9 @@ def with_vocabulary(source: Source, true_vocab_size: int | None, vocab_file: Pat
         raise InvalidValue(
             f"{source.path} records a vocabulary of {config.vocab_size:,} tokens, not {size:,}; leave the size out."
         )
+    file = (source.tokenizer or source.path) / "tokenizer.json"
+    if file.is_file() and size < (known := max(store.read_vocabulary(file).values()) + 1) <= config.vocab_rows:
+        raise InvalidValue(f"A vocabulary of {size:,} would cut off tokens of {file}; give at least {known:,}.")
     return config.replace(vocab_size=size, padded_vocab_size=config.vocab_rows)
 
 

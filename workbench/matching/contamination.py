@@ -6,6 +6,7 @@ import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sized
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -13,8 +14,11 @@ import pandas as pd
 from workbench import launch, store
 from workbench.corpus import Corpus, building
 from workbench.corpus.duplicates import Documents
+from workbench.corpus.reading import Options
+from workbench.corpus.reading.stream import TextFile
 from workbench.errors import InvalidValue
 from workbench.matching.runs import SharedRuns
+from workbench.retrieval.question_files import QUESTION, QuestionReader
 from workbench.retrieval.questions import Questions
 
 if TYPE_CHECKING:
@@ -22,27 +26,41 @@ if TYPE_CHECKING:
 
 _TOKENS_AT_ONCE = 1 << 18
 _SHORT_DOCUMENT = 256  # In a longer one, the spelling of the first word hardly changes the result.
+_OTHER_FIELDS = ("text", "prompt", "problem", "sentence")
+_EDGE_TOKENS = 4
 _COLUMNS = {"longest": "int64", "covered": "float64", "dataset": str, "document": "Int64", "title": str}
 _COLUMNS |= {"offset": "Int64", "tokens": "int64", "shared": str}
 
 
+def _is_path(item: Any) -> bool:
+    """Whether a string is a path: it exists, or it is one word with a slash or a file's ending."""
+    return isinstance(item, str) and (os.path.exists(item) or bool(re.fullmatch(r"\S+\.\w+|~\S+|\S*/\S+", item)))
+
+
+def _read(file: Path) -> list[str]:
+    """Every question or text in a file, with or without an answer. In a ``.txt`` file, each line is one."""
+    if file.is_file() and ".txt" in file.suffixes:
+        return [line for line in TextFile(file, None).text().split("\n") if line.strip()]
+    reader = QuestionReader(Options({}, text_after_quotes=True), (*QUESTION, *_OTHER_FIELDS), (), False)
+    try:
+        return [entry.question for entry in reader.read(file)]
+    except InvalidValue as error:
+        raise InvalidValue(f"{error} Or pass the texts as a list, a Corpus or Questions.") from None
+
+
 def _opened(items: Any) -> Any:
-    """A corpus, or an iterable of texts. One string is a path if it exists or looks like a file's name."""
-    is_text = isinstance(items, str) and not (os.path.exists(items) or re.fullmatch(r"\S+\.\w+|[~./]\S+", items))
-    if is_text:
-        return [items]
-    if isinstance(items, str | os.PathLike):
-        if store.kind_of(store.as_path("items", items)) == building.KIND:
-            return Corpus.open(items)
-        try:
-            items = Questions.read(items)
-        except InvalidValue as error:
-            raise InvalidValue(f"{error} If this is no question file, pass a Corpus that is built from it.") from None
+    """A corpus, or an iterable of texts."""
+    if isinstance(items, os.PathLike) or _is_path(items):
+        if store.kind_of(path := store.as_path("items", items)) == building.KIND:
+            return Corpus.open(path)
+        return Questions.read(path).texts if path.is_dir() else _read(path)
     if isinstance(items, Questions):
         return items.texts
     if isinstance(items, Mapping | pd.DataFrame | bytes) or not isinstance(items, Iterable):
         raise InvalidValue(f"items={items!r:.80} is not valid; give a list of texts, a Corpus, or Questions.")
-    return items
+    if isinstance(items, list | tuple) and items and all(_is_path(each) and os.path.isfile(each) for each in items):
+        raise InvalidValue(f"items={items!r:.80} is a list of files; check each file in a call of its own.")
+    return [items] if isinstance(items, str) else items
 
 
 def _of_text(index: SuffixIndex, text: str) -> list[Any]:
@@ -76,7 +94,8 @@ def _batches(spellings: Iterator[list[Any]]) -> Iterator[list[list[Any]]]:
 
 
 def _rows(index: SuffixIndex, batch: list[list[Any]], min_tokens: int) -> Iterator[tuple[Any, ...]]:
-    runs = SharedRuns([ids for item in batch for ids in item], index.shards, index.shards[0].tokens.dtype)
+    spellings = [ids for item in batch for ids in item]
+    runs = SharedRuns(spellings, index.shards, index.shards[0].tokens.dtype)
     covered = runs.covered(min_tokens)
     for first, end in itertools.pairwise([0, *itertools.accumulate(map(len, batch))]):
         best = max(range(first, end), key=lambda row: (runs.longest[row], covered[row]))
@@ -85,8 +104,16 @@ def _rows(index: SuffixIndex, batch: list[list[Any]], min_tokens: int) -> Iterat
             yield 0, 0.0, "", None, "", None, size, ""
             continue
         hit = index.hit_at(int(runs.shard[best]), int(runs.position[best]), length)
-        shared = index.tokenizer.decode(hit.tokens[hit.offset : hit.offset + length]) if index.tokenizer else ""
-        yield length, covered[best] / size, hit.dataset, hit.document, hit.title, hit.offset, size, shared.strip()
+        count, typed = (
+            covered[best],
+            index.tokenizer and isinstance(spellings[best], tuple) and -1 not in spellings[best],
+        )
+        # In the corpus, a sign at the item's edge may share a token with the text around it.
+        text = index.require_tokenizer().decode(spellings[best]) if typed and 0 < size - length <= _EDGE_TOKENS else ""
+        if text.strip() and (whole := index.hits(text, 1)):
+            hit, length, count = whole[0], size, size * (size >= min_tokens)
+        shared = index.tokenizer.decode(hit.tokens[hit.offset : hit.offset + hit.length]) if index.tokenizer else ""
+        yield length, count / size, hit.dataset, hit.document, hit.title, hit.offset, size, shared.strip()
 
 
 def contamination(index: SuffixIndex, items: Any, min_tokens: int) -> pd.DataFrame:

@@ -268,7 +268,7 @@ class SuffixIndex:
         ``document``, ``title`` and ``offset`` say where the longest run first occurs, and ``shared`` is its text.
 
         Args:
-            items: Texts or sequences of ids, a ``Corpus``, ``Questions``, or the path of a question file.
+            items: Texts or sequences of ids, a ``Corpus``, ``Questions``, or the path of a file of items.
             min_tokens: The shortest run that counts for ``covered``.
         """
         from workbench.matching.contamination import contamination

@@ -66,7 +66,10 @@ def table_rows(table: Table, text: str, options: Options, name: str) -> Iterator
 
 @dataclass(frozen=True)
 class QuestionReader:
-    """Reads a file whose questions and answers are in fields with one of these names."""
+    """Reads a file whose questions and answers are in fields with one of these names.
+
+    If ``answers`` is empty, only the questions are read, and the file need have no answers.
+    """
 
     options: Options
     question: tuple[str, ...]
@@ -82,9 +85,9 @@ class QuestionReader:
 
     def _missing(self, role: str, names: Collection[Any], where: str) -> InvalidValue:
         wanted, other = (self.question[0], "") if role == "question" else (self.answers[0], ", or pass their qrels=")
+        remedy = f"name the field in {role}_field{other}" if self.answers else "give it that name"
         return InvalidValue(
-            f"{where} has no field {wanted!r} (found: {', '.join(map(repr, list(names)[:12])):.300}); name the field "
-            f"in {role}_field{other}."
+            f"{where} has no field {wanted!r} (found: {', '.join(map(repr, list(names)[:12])):.300}); {remedy}."
         )
 
     def _from_record(self, record: Any, where: str) -> Iterator[Entry]:
@@ -113,8 +116,8 @@ class QuestionReader:
         question, paragraph = record[find_spelling(self.question, record, where) or ""], record.get("context")
         if not isinstance(question, str) or not question.strip():
             raise InvalidValue(f"{where}: the question {question!r:.80} is not text; correct it.")
-        if record.get("is_impossible"):
-            return Entry(question, [])
+        if record.get("is_impossible") or not self.answers:
+            return Entry(question.strip(), [])
         if (field := find_spelling(self.answers, record, where)) is None:
             raise self._missing("answers", record, where)
         value = record[field]
@@ -133,6 +136,8 @@ class QuestionReader:
             raise self._missing("question", first, f"The header of {name}")
         if lists := [number for number, cell in enumerate(first) if cell.startswith("[") and cell.endswith("]")]:
             return abs(lists[-1] - 1), lists[-1], len(first)
+        if not self.answers:  # Any of the columns could be the text.
+            raise self._missing("question", first, f"The first row of {name}")
         if all(_ID.fullmatch(row[0]) for row in rows):
             if len(first) == 3:
                 return 1, 2, 3
@@ -149,12 +154,12 @@ class QuestionReader:
             fields = (find_spelling(role, names, name) for role in (self.question, self.answers))
             return [names.index(field) for field in fields if field]
 
-        table = find_table(text, lambda names: len(columns(names)) == 2)
+        table = find_table(text, lambda names: len(columns(names)) == 1 + bool(self.answers))
         if not (rows := list(table_rows(table, text, self.options, name))):
             return
         is_trec = not table.names and rows[0][1][1:2] == ["factoid"] and len(rows[0][1]) == 4
         if table.names:
-            (question, answers), width = columns(table.names), len(table.names)
+            question, answers, width = columns(table.names)[0], columns(table.names)[-1], len(table.names)
         else:
             question, answers, width = (
                 (2, 3, 4) if is_trec else self._columns_without_header([r for _, r in rows], name)
@@ -166,7 +171,7 @@ class QuestionReader:
                     f"{where}: expected a question and its answers, in {width} fields between {table.separator!r}, and "
                     f"found {row!r:.120}; correct the row, or name the columns 'question' and 'answers' in a header."
                 )
-            cell: Any = row[answers]
+            cell: Any = row[answers] if self.answers else ""
             # A pattern may start with a bracket. In any other cell, that starts a list.
             if cell.startswith("[") and not (is_trec or self.are_patterns) and (cell := parse_printed(cell)) is None:
                 raise InvalidValue(f"{where}: the answers {row[answers]!r:.80} are no list of strings; correct them.")
