@@ -8,17 +8,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from tests.models.tiny import tiny_model, tokens
+from tests.models.tiny import LLAMA, tiny_model, tokens
 from workbench.errors import WorkbenchError
 from workbench.models import Cache, ModelConfig, build_model
 
 FORMS = [("paper", "rotary"), ("paper", "learned"), ("copy_ready", "rotary")]
+WITH_ENCODER = pytest.mark.parametrize("form", FORMS, ids="-".join)
+FORMS = [*FORMS, ("shared", "learned"), ("shared", "rotary")]
 EACH_FORM = pytest.mark.parametrize("form", FORMS, ids="-".join)
 
 
 @functools.cache
 def retro(form=FORMS[0], **extra):
-    return tiny_model(kind="retro", layers=4, retro_layers=(2, 4), cross_attention=form[0], positions=form[1], **extra)
+    extra |= LLAMA | {"qk_norm": True} if form == ("shared", "rotary") else {"positions": form[1]}
+    return tiny_model(kind="retro", layers=4, retro_layers=(2, 4), cross_attention=form[0], **extra)
 
 
 @st.composite
@@ -101,7 +104,7 @@ def test_with_every_neighbor_missing_it_equals_retrieval_off(form):
     assert all(weight.grad.isfinite().all() for weight in model.parameters())
 
 
-@EACH_FORM
+@WITH_ENCODER
 def test_attention_weights_are_those_that_the_layer_applied(form):
     model, ids, neighbors = retro(form), tokens(1, 10), tokens(1, 2, 2, 8)
     attention, seen = model.layers["3"].cross_attention, {}
@@ -116,7 +119,7 @@ def test_attention_weights_are_those_that_the_layer_applied(form):
     for position in range(3, 10):
         values = seen["values"][0, (position + 1) // 4 - 1].unflatten(-1, (4, 4))
         mixed = torch.einsum("hnt,nthd->hd", weights[:, position], values)
-        assert_close(mixed.flatten(), seen["mixed"][0, position - 3])
+        assert_close(mixed.flatten(), seen["mixed"][0, position])
 
 
 @pytest.mark.parametrize("cut", [1, 2, 3])

@@ -15,7 +15,8 @@ from workbench.errors import InvalidValue, check_int
 from workbench.models import ModelConfig
 
 _ALWAYS_FREE = ("dropout", "attention_dropout", "init", "init_std")
-_RETRO = ("chunk_length", "num_neighbors", "neighbor_chunks", "retro_layers", "encoder_layers", "encoder_norm")
+_ENCODER = ("retro_layers", "encoder_layers", "encoder_norm")
+_RETRO = ("chunk_length", "num_neighbors", "neighbor_chunks", *_ENCODER, "cross_attention")
 _BIENCODER = ("tower", "shared_towers", "pooling", "projection", "normalize")
 
 
@@ -42,7 +43,8 @@ def _adapt(
             )
     info = CheckpointInfo(changed, megatron=base.info.megatron)
     source = base.as_model(info, check_int("seed", seed, 0), old_name)
-    for layer in changed.cross_layers:  # With a zero output projection, the neighbors change nothing until training.
+    # With a zero output projection, as with zero gates, the neighbors change nothing until training.
+    for layer in () if changed.shares_attention else changed.cross_layers:
         pieces = source.pieces[f"layers.{layer - 1}.cross_attention.out.weight"]
         pieces[0] = dataclasses.replace(pieces[0], read=partial(torch.zeros, pieces[0].sizes, dtype=pieces[0].dtype))
     return source.replace(reopen=partial(_adapt, base, changed, free, {}, seed, old_name))
@@ -51,17 +53,25 @@ def _adapt(
 def retrofit(source: store.StrPath | Source, *, seed: int = 0, **settings: Any) -> Source:
     """Add retrieval to a trained GPT. The new Retro starts out with the same outputs as the GPT.
 
+    By default it has the form ``cross_attention="shared"``, which learns to read within a few dozen steps, and no
+    dropout. A call that names ``retro_layers``, ``encoder_layers`` or ``encoder_norm``, and no form, gets "paper".
     Pass the result to ``Trainer``, ``load_model`` or ``convert``. Its ``fresh`` lists the new, untrained weights.
 
     Args:
         source: The GPT: a checkpoint of any format, a run or a hub name.
         seed: The seed of the new weights.
-        settings: ``ModelConfig``'s settings for Retro, dropout and initialization, such as ``retro_layers=(6, 9)``.
+        settings: ``ModelConfig``'s settings for Retro, dropout and initialization, such as ``num_neighbors=4``.
     """
     base = open_checkpoint(source)
     if base.config.kind != "gpt":
         raise InvalidValue(f"{base.path} holds a {base.config.kind!r} model; only a 'gpt' can be retrofitted.")
-    return _adapt(base, base.config.replace(kind="retro", init="fan_in"), (*_RETRO, "cross_attention"), settings, seed)
+    config = base.config.replace(kind="retro", init="fan_in")
+    is_chosen = not settings.keys().isdisjoint((*_ENCODER, "cross_attention"))
+    with_encoder = partial(_adapt, base, config, _RETRO, settings, seed)
+    if is_chosen and settings.get("cross_attention") != "shared":
+        return with_encoder()
+    shared = config.replace(cross_attention="shared", dropout=0, attention_dropout=None)
+    return _adapt(base, shared, _RETRO, settings, seed).replace(with_encoder=None if is_chosen else with_encoder)
 
 
 def as_biencoder(source: store.StrPath | Source, *, seed: int = 0, **settings: Any) -> Source:

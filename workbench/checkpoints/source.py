@@ -52,6 +52,7 @@ class Source:
     replicas: Sequence[tuple[str, Piece, Piece]] = ()  # Each is an error message and two pieces that must be equal.
     has_optimizer: bool = False
     megatron_names: str | None = None  # How Megatron named the tensors: "nested", "local" or "transformer_engine".
+    with_encoder: Callable[[], Source] | None = None  # If the user left a retrofit's form open, makes the other one.
     seed: int | None = None  # The seed of the fresh weights, if the user asked for them, as with ``retrofit``.
 
     def __post_init__(self) -> None:

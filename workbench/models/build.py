@@ -76,7 +76,7 @@ def initial_tensor(config: ModelConfig, name: str, seed: int = 0) -> Tensor:
     spec = tensor_specs(config)[name]
     *_, module, role = name.split(".")
     tensor = torch.zeros(spec.shape, dtype=torch.float32, device="cpu")
-    if role == "bias" or module == "log_weights":
+    if role == "bias" or module in ("log_weights", "cross_gate"):
         return tensor
     if module.endswith("norm"):
         return tensor.fill_(1.0)

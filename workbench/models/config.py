@@ -20,7 +20,7 @@ _CHOICES = {
     "activation": ("gelu", "gelu_tanh", "relu", "swiglu"),
     "head_activation": ("gelu", "gelu_tanh", "relu"),
     "init": ("normal", "fan_in"),
-    "cross_attention": ("paper", "copy_ready"),
+    "cross_attention": ("paper", "copy_ready", "shared"),
     "tower": ("transformer", "bag"),
     "pooling": ("first", "mean", "pooler"),
 }
@@ -111,10 +111,12 @@ class ModelConfig:
         chunk_length: Retro's chunk length in tokens. With None, it comes from the data.
         num_neighbors: How many neighbors Retro reads for each chunk in training. A call may pass any number.
         neighbor_chunks: The length of a neighbor in chunks. 2 is the retrieved chunk and its continuation.
-        retro_layers: The layers with cross-attention, counted from 1. None means every third layer from the middle.
+        retro_layers: The layers with cross-attention, counted from 1. None means every third layer from the middle,
+            and in the "shared" form every layer.
         encoder_layers: The number of layers in Retro's neighbor encoder.
         encoder_norm: Whether the neighbor encoder ends with a norm. Megatron's does not.
         cross_attention: "paper" follows the Retro paper. With "copy_ready", a small model learns to copy sooner.
+            "shared" has no encoder: the model's own layers read the neighbors, and each head gets a gate.
         tower: A bi-encoder's encoder: "transformer", or "bag" for a weighted average of word vectors.
         shared_towers: Whether a bi-encoder uses one tower for both queries and contexts.
         pooling: How a tower makes one vector: "first" (position 0), "mean", or "pooler" (position 0, dense, tanh).
@@ -213,6 +215,9 @@ class ModelConfig:
             raise InvalidValue(f"binary_head=True needs kind='bert', not {self.kind!r}; leave it out.")
         if self.position_offset and self.causal:
             raise InvalidValue(f"position_offset={self.position_offset} is for encoders; leave it out.")
+        for name in ("encoder_layers", "encoder_norm"):
+            if self.shares_attention and getattr(self, name) != getattr(ModelConfig, name):
+                raise InvalidValue(f"{name}={getattr(self, name)} needs an encoder, which 'shared' lacks; omit it.")
         if self.kind == "retro" and self.norm != "pre":
             raise InvalidValue(f"norm={self.norm!r} is not available for Retro; use norm='pre'.")
         if self.kind == "retro" and self.cross_layers[-1] > self.layers:
@@ -221,6 +226,11 @@ class ModelConfig:
     @property
     def causal(self) -> bool:
         return self.kind in ("gpt", "retro")
+
+    @property
+    def shares_attention(self) -> bool:
+        """Whether this is a Retro of the "shared" form."""
+        return self.kind == "retro" and self.cross_attention == "shared"
 
     @property
     def head_width(self) -> int:
@@ -289,6 +299,8 @@ class ModelConfig:
         """The layers, counted from 1, that attend to neighbors."""
         if self.kind != "retro":
             return ()
+        if self.shares_attention:
+            return self.retro_layers or tuple(range(1, self.layers + 1))
         return self.retro_layers or tuple(range(max(self.layers // 2, min(self.layers, 2)), self.layers + 1, 3))
 
     def replace(self, **settings: Any) -> ModelConfig:

@@ -125,7 +125,7 @@ class InputEmbedding(nn.Module):
 
 
 class Attention(nn.Module):
-    def __init__(self, config: ModelConfig, causal: bool = False, kv_heads: int | None = None) -> None:
+    def __init__(self, config: ModelConfig, kv_heads: int | None = None) -> None:
         super().__init__()
         width, kv_width = config.heads * config.head_width, (kv_heads or config.heads) * config.head_width
         self.query = Linear(config.hidden, width, split=0, bias=config.has_qkv_bias)
@@ -135,13 +135,12 @@ class Attention(nn.Module):
         self.group = width // kv_width  # How many query heads share a key-value head.
         self.config = config
         self.head_width = config.head_width
-        self.causal = causal
         self.dropout = config.attention_dropout_rate
 
     def heads(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (-1, self.head_width))
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool = False) -> Tensor:
         """Each input has shape (row, position, head, head size). The result has shape (row, position, width)."""
         if self.group > 1 and key.is_cuda and (mask is not None or value.dtype == torch.float32):
             # Of CUDA's fused kernels, those that take groups take neither a mask nor float32.
@@ -152,7 +151,7 @@ class Attention(nn.Module):
             value.transpose(1, 2),
             attn_mask=mask,
             dropout_p=self.dropout if self.training else 0.0,
-            is_causal=self.causal and mask is None and query.shape[1] > 1,
+            is_causal=causal and mask is None and query.shape[1] > 1,
             enable_gqa=key.shape[2] != query.shape[2],
         )
         return mixed.transpose(1, 2).flatten(2)
@@ -160,7 +159,8 @@ class Attention(nn.Module):
 
 class SelfAttention(Attention):
     def __init__(self, config: ModelConfig, causal: bool) -> None:
-        super().__init__(config, causal, config.kv_heads)
+        super().__init__(config, config.kv_heads)
+        self.causal = causal
         self.query_norm = make_norm(config, config.head_width) if config.qk_norm else None
         self.key_norm = make_norm(config, config.head_width) if config.qk_norm else None
 
@@ -170,11 +170,17 @@ class SelfAttention(Attention):
             query, key = self.query_norm(query.to(x.dtype)), self.key_norm(key.to(x.dtype))
         return rotate(query, turn), rotate(key, turn)
 
-    def forward(self, x: Tensor, mask: Tensor | None, turn: Rotation | None, cache: Cache | None = None) -> Tensor:
-        (query, key), value = self.queries_and_keys(x, turn), self.heads(self.value(x))
+    def mix(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, turn: Rotation | None, cache: Cache | None
+    ) -> Tensor:
+        """Rotate the queries and keys, and attend to these tokens and the cached ones."""
+        query, key = rotate(query, turn), rotate(key, turn)
         if cache is not None:
             key, value = cache.extend(self, 1, key, value)
-        return self.out(self.attend(query, key, value, mask))
+        return self.attend(query, key, value, mask, self.causal)
+
+    def forward(self, x: Tensor, mask: Tensor | None, turn: Rotation | None, cache: Cache | None = None) -> Tensor:
+        return self.out(self.mix(*self.queries_and_keys(x, None), self.heads(self.value(x)), mask, turn, cache))
 
 
 class MLP(nn.Module):

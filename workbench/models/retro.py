@@ -1,43 +1,22 @@
-"""Retro: a GPT whose chosen layers attend to the encoded neighbors of the latest whole chunk.
-
-With chunks of m tokens, the neighbors of chunk u are read at m positions, which start at the chunk's own last token,
-(u + 1) * m - 1. The comments here say that the chunk "serves" these positions, and call them its "window".
-"""
-
-from dataclasses import dataclass
+"""Retro: a GPT whose chosen layers attend to the neighbors of the latest whole chunk."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from workbench.errors import InvalidValue
+from workbench.models.chunks import Span, after_cached, attend_to_neighbors
 from workbench.models.config import ModelConfig
 from workbench.models.language import LanguageModel
 from workbench.models.layers import Attention, Block, Cache, Layer, make_norm
 from workbench.models.positions import Rotation, key_mask, mask_and_rotation, real_tokens, rotate, rotation
+from workbench.models.shared import SharedLayer
 from workbench.models.transformer import Output
 
 
 def is_retrieval_tensor(name: str) -> bool:
     """Whether Retro adds this tensor to a GPT. The others are the base, which retrofitting may freeze."""
     return ".cross_" in name or ".encoder." in name
-
-
-@dataclass(frozen=True)
-class _Span:
-    """The positions from ``start`` to ``end`` that one call computes, with the padding masks that it needs."""
-
-    chunk_length: int
-    start: int
-    end: int
-    real_tokens: Tensor | None  # (batch, position), from position 0
-    real_neighbors: Tensor | None  # (batch, chunk, neighbor, token), from chunk 0
-    weights: dict[int, Tensor] | None  # If it is a dict, each layer stores its cross-attention weights in it.
-
-    @property
-    def new_chunks(self) -> slice:
-        """The chunks that this call completes."""
-        return slice(self.start // self.chunk_length, self.end // self.chunk_length)
 
 
 class QueryAttention(Attention):
@@ -77,7 +56,7 @@ class NeighborEncoder(nn.Module):
         self.layers = nn.ModuleList([ConditionedLayer(config), *rest])
         self.norm = make_norm(config) if config.encoder_norm else None
 
-    def forward(self, embedded: Tensor, hidden: Tensor, span: _Span, cache: Cache | None) -> Tensor:
+    def forward(self, embedded: Tensor, hidden: Tensor, span: Span, cache: Cache | None) -> Tensor:
         """Encode the neighbors, (batch, chunk, neighbor, token, hidden), of the chunks that ``hidden`` completes."""
         new, size = span.new_chunks, span.chunk_length
         length = embedded.shape[1] * size
@@ -116,45 +95,21 @@ class ChunkedCrossAttention(Attention):
         return rotation(self.config, start, length, device) if self.config.cross_attention == "paper" else None
 
     def _keys_and_values(self, encoded: Tensor, cache: Cache | None) -> tuple[Tensor, ...]:
-        """Both have shape (batch, chunk, neighbor * token, head, head size). The last cached chunk comes first."""
         if cache is not None and not encoded.shape[1]:
             return cache.held[self]
         key = self.heads(self.key(encoded))
         if self.config.cross_attention == "copy_ready":
             key = F.pad(key[:, :, :, :-1], (0, 0, 0, 0, 1, 0))
-        key = rotate(key, self._turn(0, encoded.shape[3], encoded.device)).flatten(2, 3)
-        value = self.heads(self.value(encoded)).flatten(2, 3)
-        if cache is not None:
-            key, value = cache.extend(self, 1, key, value)
-            cache.held[self] = (key[:, -1:], value[:, -1:])
-        return key, value
+        key = rotate(key, self._turn(0, encoded.shape[3], encoded.device))
+        return after_cached(self, cache, key, self.heads(self.value(encoded)))
 
-    def forward(self, x: Tensor, encoded: Tensor, span: _Span, cache: Cache | None) -> Tensor:
-        size, start, end = span.chunk_length, span.start, span.end
-        chunks = slice(max(start // size - 1, 0), end // size)
-        # The windows that these chunks serve cover positions low to high. Queries are padded to fill them.
-        low, high = (chunks.start + 1) * size - 1, (chunks.stop + 1) * size - 1
-        unserved, before = max(low - start, 0), max(start - low, 0)
-        served = slice(before, before + end - start - unserved)
-
-        def positions(windows: Tensor) -> Tensor:
-            """Reshape (batch * chunk, position in window, ...) to (batch, served position, ...)."""
-            return windows.unflatten(0, (len(x), -1)).flatten(1, 2)[:, served]
-
-        query = self.heads(F.pad(self.query(x[:, unserved:]), (0, 0, before, high - end)))
-        query = rotate(query.unflatten(1, (-1, size)).flatten(0, 1), self._turn(size - 1, size, x.device))
-        key, value = (part.flatten(0, 1) for part in self._keys_and_values(encoded, cache))
-        real = None if span.real_neighbors is None else span.real_neighbors[:, chunks].flatten(0, 1).flatten(1)
-        result = self.out(positions(self.attend(query, key, value, key_mask(real))))
-        if real is not None:  # A chunk without neighbors adds nothing, not even the bias.
-            result = result * positions(real.any(-1)[:, None, None].expand(-1, size, 1))
-        if span.weights is not None:
-            scores = torch.einsum("rqhd,rkhd->rqhk", query.float(), key.float()) / self.head_width**0.5
-            if real is not None:
-                scores = scores.masked_fill(~real[:, None, None], -torch.inf)
-            weights = F.pad(positions(scores.softmax(-1).nan_to_num()).transpose(1, 2), (0, 0, unserved, 0))
-            span.weights[self.number] = weights.unflatten(-1, encoded.shape[2:4])
-        return F.pad(result, (0, 0, unserved, 0))
+    def forward(self, x: Tensor, encoded: Tensor, span: Span, cache: Cache | None) -> Tensor:
+        turn = self._turn(span.chunk_length - 1, span.chunk_length, x.device)
+        key, value = self._keys_and_values(encoded, cache)
+        mixed, reads, weights = attend_to_neighbors(self, self.heads(self.query(x)), turn, key, value, span)
+        if span.weights is not None and weights is not None:
+            span.weights[self.number] = weights
+        return self.out(mixed) * reads  # A position without neighbors adds nothing, not even the bias.
 
 
 class RetroLayer(Block):
@@ -173,7 +128,7 @@ class RetroLayer(Block):
         turn: Rotation | None,
         cache: Cache | None = None,
         encoded: Tensor | None = None,
-        span: _Span | None = None,
+        span: Span | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """Return the hidden states. If neighbors are given, return the hidden states and the encoded neighbors."""
         x = self.attend(x, mask, turn, cache)
@@ -191,9 +146,13 @@ class Retro(LanguageModel):
     """A pipeline calls ``embed_neighbors`` on its first stage, and ``run_stage`` in place of ``run_layers``."""
 
     def _make_layer(self, number: int) -> nn.Module:
-        if number + 1 in self.config.cross_layers:
-            return RetroLayer(self.config, number + 1)
-        return super()._make_layer(number)
+        if not self._takes_neighbors(number):
+            return super()._make_layer(number)
+        return (SharedLayer if self.config.shares_attention else RetroLayer)(self.config, number + 1)
+
+    def _takes_neighbors(self, number: int) -> bool:
+        crossing = self.config.cross_layers
+        return number < crossing[-1] if self.config.shares_attention else number + 1 in crossing
 
     def embed_neighbors(self, neighbor_tokens: Tensor) -> Tensor:
         """Embed tokens, (batch, chunk, neighbor, token). The result is the first stage's ``encoded`` argument."""
@@ -208,13 +167,13 @@ class Retro(LanguageModel):
         cache: Cache | None = None,
         weights: dict[int, Tensor] | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Like ``run_layers``, but also return the neighbors, which the first Retro layer has encoded."""
+        """Like ``run_layers``, but also return the neighbors' states, which the next stage needs."""
         start, size = cache.length if cache else 0, encoded.shape[3] // self.config.neighbor_chunks
         real, real_neighbors = (None if mask is None else mask.bool() for mask in (attention_mask, neighbor_mask))
-        span = _Span(size, start, start + hidden.shape[1], real, real_neighbors, weights)
+        span = Span(size, start, start + hidden.shape[1], real, real_neighbors, weights)
         mask, turn = mask_and_rotation(self.config, hidden, real, start)
         for number, layer in self.layers.items():
-            if int(number) + 1 in self.config.cross_layers:
+            if self._takes_neighbors(int(number)):
                 hidden, encoded = layer(hidden, mask, turn, cache, encoded, span)
             else:
                 hidden = layer(hidden, mask, turn, cache)
@@ -265,7 +224,7 @@ class Retro(LanguageModel):
         if neighbor_tokens is not None:
             self._check_tokens("neighbor_tokens", neighbor_tokens, neighbor_mask, axes=4)
         retrieving = neighbor_tokens is not None and neighbor_tokens.shape[2] > 0
-        if cache and seen and retrieving != any(isinstance(owner, NeighborEncoder) for owner in cache.held):
+        if cache and seen and retrieving != (self in cache.held):
             raise InvalidValue(
                 "Retrieval cannot be switched on or off within one cache; pass neighbor_tokens in every call (with "
                 "0 chunks before the first boundary) or in none."
@@ -275,6 +234,8 @@ class Retro(LanguageModel):
         self._check_input(input_ids, attention_mask, token_type_ids, seen)
         end = seen + input_ids.shape[1]
         size = self._chunk_length(neighbor_tokens, len(input_ids), end)
+        if cache is not None:
+            cache.held[self] = ()  # This marks a cache with retrieval on.
         encoded = self.embed_neighbors(neighbor_tokens[:, seen // size : end // size])
         weights: dict[int, Tensor] | None = None
         if return_attention:  # Positions before the first boundary attend to nothing.

@@ -9,6 +9,7 @@ from typing import Any
 
 from workbench.errors import InvalidValue, check_bool, check_choice, check_float, check_int, refuse_unknown_settings
 
+USUAL_LR, GATE_LR = 1e-3, 0.1
 # These change how a run is computed or recorded, not what it computes, so they may differ when it resumes.
 _FREE = (
     *("micro_batch_size", "precision", "activation_checkpointing", "compile", "loader_workers"),
@@ -28,7 +29,8 @@ class TrainConfig:
             default it is as large as the layout allows.
         seq_length: Tokens in a sample. By default that of the Retro data, or else 128 or the model's limit if lower.
         seed: Decides the initial weights, the order of the data, masking and dropout.
-        lr: The peak learning rate.
+        lr: The peak learning rate. By default 1e-3. For a retrofit of the "shared" form it is 0.1, or 5e-5 if its
+            base is not frozen.
         min_lr: The learning rate at the end.
         warmup_steps: The rate rises linearly over this many steps.
         schedule: After warm-up, "linear" or "cosine" decay to ``min_lr``, or "constant".
@@ -39,7 +41,8 @@ class TrainConfig:
         grad_clip: The largest global norm of the gradients. 0 turns clipping off.
         mlm_prob: The share of tokens that a masked LM predicts.
         whole_word_masking: Mask all the tokens of a word together.
-        freeze_base: In a retrofitted GPT, train only the weights that Retro adds.
+        freeze_base: In a retrofitted GPT, train only the weights that Retro adds. By default this is on for
+            the "shared" form, and off for the others.
         precision: "fp32", or mixed precision with "bf16" or "fp16". Weights and moments stay in fp32.
         activation_checkpointing: Recompute each layer in the backward pass, which saves memory and costs time.
         compile: Run the layers through ``torch.compile``.
@@ -60,7 +63,7 @@ class TrainConfig:
     micro_batch_size: int | None = None
     seq_length: int | None = None
     seed: int = 0
-    lr: float = 1e-3
+    lr: float | None = None
     min_lr: float = 0.0
     warmup_steps: int = 0
     schedule: str = "linear"
@@ -71,7 +74,7 @@ class TrainConfig:
     grad_clip: float = 1.0
     mlm_prob: float = 0.15
     whole_word_masking: bool = False
-    freeze_base: bool = False
+    freeze_base: bool | None = None
     precision: str = "fp32"
     activation_checkpointing: bool = False
     compile: bool = False
@@ -93,12 +96,14 @@ class TrainConfig:
         check(check_int, "seed warmup_steps val_every save_every", 0)
         check(check_int, "micro_batch_size seq_length val_samples keep_checkpoints", optional=True)
         check(check_int, "loader_workers", 0, optional=True)
-        check(check_float, "lr weight_decay grad_clip")
-        check(check_float, "min_lr", 0.0, self.lr)
+        check(check_float, "weight_decay grad_clip")
+        check(check_float, "lr", optional=True)
+        check(check_float, "min_lr", 0.0, math.inf if self.lr is None else self.lr)
         check(check_float, "adam_beta1 adam_beta2", 0.0, 0.999999)
         check(check_float, "adam_epsilon", 1e-30)
         check(check_float, "mlm_prob", 0.0, 1.0)
-        check(check_bool, "whole_word_masking freeze_base activation_checkpointing compile save_checkpoints")
+        check(check_bool, "whole_word_masking activation_checkpointing compile save_checkpoints")
+        check(check_bool, "freeze_base", optional=True)
         check(check_choice, "schedule", ("linear", "cosine", "constant"))
         check(check_choice, "precision", ("fp32", "bf16", "fp16"))
         if self.micro_batch_size and self.global_batch_size % self.micro_batch_size:
@@ -117,13 +122,14 @@ class TrainConfig:
 
     def learning_rate(self, step: int) -> float:
         """The learning rate at ``step``, counted from 1. The decay reaches ``min_lr`` just after the last step."""
+        peak = USUAL_LR if self.lr is None else self.lr
         if step <= self.warmup_steps:
-            return self.lr * step / self.warmup_steps
+            return peak * step / self.warmup_steps
         if self.schedule == "constant":
-            return self.lr
+            return peak
         done = (step - 1 - self.warmup_steps) / max(self.train_steps - self.warmup_steps, 1)
         left = 1 - done if self.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
-        return self.min_lr + (self.lr - self.min_lr) * left
+        return self.min_lr + (peak - self.min_lr) * left
 
 
 def fixed_settings(config: TrainConfig) -> dict[str, Any]:

@@ -104,6 +104,14 @@ class RunFolder:
         """Creating this file asks the workers to save and stop."""
         return self.path / ".stop"
 
+    def parameters(self) -> dict[str, Any]:
+        """The settings that identify the stored run, or an empty dict if there is no readable one."""
+        with suppress(WorkbenchError):
+            return (
+                read_manifest(self.path / MANIFEST, VERSION, KIND).parameters if (self.path / MANIFEST).exists() else {}
+            )
+        return {}
+
     def differences(self, plan: Plan) -> list[str] | None:
         """How the stored run differs from ``plan``, or None if there is none."""
         if not (self.path / MANIFEST).exists():

@@ -61,7 +61,7 @@ class _Loop:
         part = ModelPart(self.objective, ranks)
         self.engine = Engine(self.objective, part, ranks)
         part.allocate()
-        self.optimizer = Optimizer(part, config, ranks)
+        self.optimizer = Optimizer(part, self.objective, ranks)
         self.state = State(assignment, part, self.optimizer, ranks)
         self.step = assignment.origin.step
         self.log = Log(self.folder, self.step) if ranks.rank == 0 else None

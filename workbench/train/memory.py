@@ -39,8 +39,11 @@ def flops_per_token(objective: Objective) -> float | None:
         return attention + _feed_forward_matrices(model) * model.hidden * model.ffn_width
 
     work = model.layers * layer(objective.seq_length) + objective.scored_share * model.hidden * model.vocab_rows
-    if read := _neighbor_tokens_per_token(model):
-        size = model.chunk_length or 0
+    read, size = _neighbor_tokens_per_token(model), model.chunk_length or 0
+    if model.shares_attention:
+        work += read * (model.cross_layers[-1] - 1) * layer(model.neighbor_chunks * size)
+        work += len(model.cross_layers) * 2 * read * size * width
+    elif read:
         crossing = 2 * (1 + read) * projection + 2 * read * size * width  # One cross-attention layer.
         work += read * model.encoder_layers * layer(model.neighbor_chunks * size)
         work += (len(model.cross_layers) + 1) * crossing  # The encoder has one too.
@@ -61,7 +64,9 @@ def _activation_bytes(objective: Objective, layout: Layout, stage: int) -> float
     # Count Retro's parts in layers. Cross-attention keeps about half a layer, plus its neighbors' keys and values.
     crossing = [number for number in model.cross_layers if number - 1 in held]
     layers += len(crossing) * (0.5 + read * 2 * size * model.heads * model.head_width / layout.tp / layer)
-    if crossing and crossing[0] == model.cross_layers[0]:
+    if model.shares_attention:  # The neighbors pass every layer, and are kept there if that is trained.
+        layers += 0 if config.freeze_base else read * len(held)
+    elif crossing and crossing[0] == model.cross_layers[0]:
         layers += read * (model.encoder_layers + 0.5)
     in_flight = min(layout.pp - stage, config.global_batch_size // layout.dp // micro)
     per_token = (

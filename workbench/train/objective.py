@@ -135,6 +135,10 @@ class Objective(ABC):
         """Whether the weight called ``name`` is excluded from training."""
         return False
 
+    def lr_factor(self, name: str) -> float:
+        """The learning rate of the weight called ``name``, as a multiple of the run's."""
+        return 1.0
+
 
 def check_ids(batch: Batch, vocab_size: int) -> None:
     """Refuse ids beyond the vocabulary, which a tensor-parallel embedding would silently turn into zeros."""

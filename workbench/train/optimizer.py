@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim.adamw import adamw
 
 from workbench.checkpoints import moment_name
-from workbench.train.config import TrainConfig
+from workbench.train.objective import Objective
 from workbench.train.parallel import ModelPart
 from workbench.train.ranks import Ranks, local
 
@@ -17,9 +17,13 @@ _STEPS_BEFORE_DOUBLING = 1000
 
 
 class Optimizer:
-    def __init__(self, part: ModelPart, config: TrainConfig, ranks: Ranks) -> None:
+    def __init__(self, part: ModelPart, objective: Objective, ranks: Ranks) -> None:
+        config = objective.config
         self._config, self._ranks = config, ranks
         self._parameters = {name: value for name, value in part.weights().items() if value.requires_grad}
+        self._groups: dict[tuple[bool, float], list[str]] = {}  # By whether they decay, and by their rate's factor.
+        for name, value in self._parameters.items():
+            self._groups.setdefault((value.ndim > 1, objective.lr_factor(name)), []).append(name)
         self.moments = {  # Under their names in a checkpoint.
             moment_name(kind, name): torch.zeros_like(value)
             for kind in ("exp_avg", "exp_avg_sq")
@@ -59,8 +63,8 @@ class Optimizer:
         skipped = (~norm.isfinite()).float()
         # The fused kernel divides the gradients by this, so unscaling and clipping need no passes of their own.
         divisor = self.loss_scale * ((norm + 1e-6) / (config.grad_clip or math.inf)).clamp(min=1)
-        for decayed in (True, False):
-            names = [name for name, grad in gradients.items() if (grad.ndim > 1) == decayed and grad.numel()]
+        for (decayed, factor), group in self._groups.items():
+            names = [name for name in group if name in gradients and gradients[name].numel()]
             if not names:
                 continue
             adamw(
@@ -78,7 +82,7 @@ class Optimizer:
                 beta1=config.adam_beta1,
                 beta2=config.adam_beta2,
                 eps=config.adam_epsilon,
-                lr=lr,
+                lr=lr * factor,
                 weight_decay=config.weight_decay if decayed else 0.0,
             )
         for value in self._parameters.values():

@@ -16,6 +16,7 @@ from workbench.database.padding import visible_neighbors, visible_text
 from workbench.database.retrieved import retrieve
 from workbench.errors import InvalidValue
 from workbench.models import ModelConfig, is_retrieval_tensor
+from workbench.train.config import GATE_LR
 from workbench.train.engine import Engine
 from workbench.train.objective import Batch, LeftOut, Metrics, Objective, Outputs, Task, check_ids
 
@@ -119,7 +120,12 @@ class RetroLM(Objective):
         return {"valid": datasets} if seen else {}
 
     def is_frozen(self, name: str) -> bool:
-        return self.config.freeze_base and not is_retrieval_tensor(name)
+        return bool(self.config.freeze_base) and not is_retrieval_tensor(name)
+
+    def lr_factor(self, name: str) -> float:
+        """Gates need a rate that would destroy any other weight, so beside those they keep their own."""
+        is_gate = self.model.shares_attention and is_retrieval_tensor(name)
+        return GATE_LR / self.config.lr if is_gate and self.config.lr and not self.config.freeze_base else 1.0
 
     def prepare(self, batch: Batch) -> Batch:
         check_ids(batch, self.vocab_size)
@@ -133,6 +139,8 @@ class RetroLM(Objective):
             passed_on = hidden = model.run_layers(hidden, real)
         else:
             neighbors = model.embed_neighbors(batch["neighbor_tokens"]) if engine.first else carried[1]
+            if self.model.shares_attention and self.config.freeze_base:  # They have passed no weight that is trained.
+                neighbors = neighbors.detach()
             hidden, _ = passed_on = model.run_stage(hidden, neighbors, real, batch["neighbor_mask"])
         return {"loss": engine.token_loss(hidden, batch["labels"])} if engine.last else passed_on
 

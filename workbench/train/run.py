@@ -107,7 +107,9 @@ class Run:
         latest = manifest.summary  # It has the settings that may change when a run continues.
         rows = {"state": status["state"], "step": status["step"], **describe(manifest)}
         rows |= {**latest["config"], **latest["layout"], "device": latest["device"], "model.huggingface": None}
-        defaults = flatten({"model": ModelConfig().to_dict()}) | asdict(TrainConfig()) | asdict(Layout())
+        defaults = (
+            flatten({"model": ModelConfig().to_dict()}) | asdict(TrainConfig(freeze_base=False)) | asdict(Layout())
+        )
         return summary_table(rows, {name: value for name, value in defaults.items() if name not in _MAIN_SETTINGS})
 
     @property

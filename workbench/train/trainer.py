@@ -23,6 +23,7 @@ from workbench.models import ModelConfig
 from workbench.train import replacing
 from workbench.train.batches import Arrays, train_batch
 from workbench.train.config import TrainConfig, fixed_settings
+from workbench.train.defaults import with_defaults
 from workbench.train.folder import KIND, NODE_WAIT_SECONDS, VERSION, RunFolder
 from workbench.train.ict import InverseCloze
 from workbench.train.language import CausalLM, MaskedLM
@@ -98,12 +99,15 @@ class Trainer:
         self._folder, self._overwrite = RunFolder(self.out), check_bool("overwrite", overwrite)
 
         source = None if isinstance(model, ModelConfig) else open_checkpoint(model)
+        resumed = None if resume is None else open_checkpoint(resume)
+        if source and source.with_encoder and self._has_begun_with_encoder(resumed):
+            source = source.with_encoder()
         settings = _checked("model_settings", model_settings, Mapping, dict)
         architecture = adjusted(source.config if source else cast(ModelConfig, model), settings, source is not None)
-        resumed = None if resume is None else open_checkpoint(resume)
         for checkpoint in filter(None, (source, resumed)):
             checkpoint.check()
         start = resumed or source
+        config = with_defaults(config, architecture, start)
         if config.freeze_base and (architecture.kind != "retro" or start is None):
             raise InvalidValue(
                 "freeze_base=True needs a Retro whose base is already trained; give wb.retrofit(gpt) as the model."
@@ -164,6 +168,15 @@ class Trainer:
             self.objective.inputs = whole.inputs  # The plan names the data before any documents are dropped.
             if len(whole.valid) and not len(self.objective.valid):
                 warnings.warn("No validation text is left, so this run is not validated.", stacklevel=2)
+
+    def _has_begun_with_encoder(self, resumed: Source | None) -> bool:
+        """Whether the run to be continued is a Retro of the paper's form, with the encoder's default settings."""
+        stored = store.flatten({"model": resumed.config.to_dict()}) if resumed else self._folder.parameters()
+        names, plain = (
+            ("kind", "cross_attention", "retro_layers", "encoder_layers", "encoder_norm"),
+            ModelConfig("retro"),
+        )
+        return all(stored.get(f"model.{name}") == getattr(plain, name) for name in names)
 
     def _adopt(self, objective: Objective, task: Task) -> None:
         objective.model = completed(objective, task.tokenizer)

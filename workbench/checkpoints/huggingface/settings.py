@@ -135,6 +135,7 @@ def write_config(config: ModelConfig, preferred: str | None = None) -> dict[str,
 
     If several classes have it, that of the model type ``preferred`` is taken.
     """
+    _refuse_first((config.shares_attention, "a model of kind='retro' with cross_attention='shared'"))
     if config.kind == "gpt" and config.positions == "rotary":
         return _llama_config(config, preferred)
     if config.kind == "gpt":

@@ -221,6 +221,7 @@ def check_writable(config: ModelConfig, target: Target) -> None:
     token_types = (2,) if config.binary_head or biencoder else (0, 2) if config.kind == "bert" else (0,)
     for refused, what in (
         (config.huggingface is not None, "an architecture that only transformers runs"),
+        (retro and config.cross_attention != "paper", f"cross_attention={config.cross_attention!r}"),
         (config.norm != "pre", "norm='post', as in the original BERT and RoBERTa (its own BERT is pre-norm)"),
         (config.kind != "gpt" and config.newer_setting(), f"{config.newer_setting()} in a {config.kind!r} model"),
         (config.kind != "gpt" and not config.tie_embeddings, f"tie_embeddings=False in a {config.kind!r} model"),
@@ -239,7 +240,6 @@ def check_writable(config: ModelConfig, target: Target) -> None:
         (biencoder and config.pooling == "mean", "pooling='mean'"),
         (biencoder and config.normalize, "normalize=True"),
         (config.token_types not in token_types, f"token_types={config.token_types} in this {config.kind!r} model"),
-        (retro and config.cross_attention != "paper", f"cross_attention={config.cross_attention!r}"),
         (retro and config.encoder_norm, "encoder_norm=True"),
         (retro and config.cross_layers != usual_layers, f"retro_layers={config.cross_layers}"),
         (target.core and config.kind != "gpt", f"a {config.kind!r} model under Megatron Core's names"),
