@@ -6,7 +6,7 @@ prose        WikiText-2's raw test articles
 docstrings   the docstrings of pandas
 
 The documents are split at random. The database takes 80,000 tokens of them, weights and temperatures are tuned on the
-first 128 tokens of 12 others, and the first 128 tokens of 20 more are scored. Each case takes about 8 minutes.
+first 128 tokens of 12 others, and the first 128 tokens of 20 more are scored. Each case takes about 12 minutes.
 """
 
 import argparse

@@ -43,6 +43,8 @@ def plain(corpus, _folder):
     ids = np.concatenate([corpus[number][:-1] for number in range(100)])[:4096]
     text = corpus.tokenizer.decode(ids)
     ours, theirs = wb.load_model(GPT2), AutoModelForCausalLM.from_pretrained(GPT2)
+    wb.perplexity(ours, text[:99]).summary()  # The first calls import modules and read the weights.
+    tutorial(theirs, torch.tensor([corpus.tokenizer.encode(text[:99])]))
     return {
         # The tutorial's 1,024 tokens include the last target, so they are a window of 1,023 inputs.
         "workbench": lambda: wb.perplexity(ours, text, window=1023, stride=512).summary().loss["none"],

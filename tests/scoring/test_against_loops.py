@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import workbench as wb
-from tests.retro.models import transformers_model
+from tests.retro.models import tiny_model, transformers_model
 from tests.scoring import loops
 from workbench.scoring import model as scoring_model
 
@@ -81,7 +81,12 @@ def test_infinigram(ours, theirs, sample_retro, train, suffixes, ids):
     assert_allclose(found, loops.losses(expected, ids), atol=1e-4)
 
 
-def test_cross_attention(retro_model, sample_retro, ids):
+@pytest.mark.parametrize("form", ["paper", "shared"])
+def test_cross_attention(retro_model, sample_retro, ids, form):
+    if form == "shared":
+        retro_model = tiny_model(sample_retro, cross_attention=form)
+        for name, weight in retro_model.named_parameters():
+            weight.data += "cross_gate" in name
     expected = loops.losses(loops.cross_attention(retro_model, sample_retro, ids, 80, 40, 2), ids)
     found = scored(retro_model, sample_retro, ids, wb.CrossAttention(sample_retro), 80)
     assert_allclose(found, expected, atol=1e-4)

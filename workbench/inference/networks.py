@@ -19,6 +19,7 @@ from workbench.corpus import Tokenizer
 from workbench.database import ChunkDatabase
 from workbench.database.agreement import check_chunks, check_tokenizer, known_tokenizer
 from workbench.errors import InvalidValue
+from workbench.inference.cpu import sparing_memory
 from workbench.models import Cache, Model
 from workbench.models.layers import SelfAttention
 
@@ -153,7 +154,11 @@ class OwnNetwork(Network):
             return output.new_zeros(*select.shape, output.shape[-1]).index_put_((select,), output)
 
         last = [*self.module.layers.values()][-1].mlp  # Nothing reads its output at the other rows.
-        with last.register_forward_pre_hook(lambda _, given: given[0][select]), last.register_forward_hook(spread):
+        with (
+            last.register_forward_pre_hook(lambda _, given: given[0][select]),
+            last.register_forward_hook(spread),
+            sparing_memory(self.module, len(tokens)),
+        ):
             return self.module(self.tensor([tokens]), select=select, cache=cache, **inputs).logits, cache
 
 
