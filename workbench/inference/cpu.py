@@ -5,7 +5,6 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -21,21 +20,21 @@ def _activation_in_place(layer: TanhGELU, x: Tensor) -> Tensor:
     return x
 
 
-def _logits_in_huge_pages(layer: VocabularyProjection, x: Tensor) -> Tensor:
-    """NumPy asks the kernel for huge pages, and torch does not."""
-    return torch.mm(x, layer.weight.T, out=torch.from_numpy(np.empty((len(x), layer.out_features), np.float32)))
+def _logits_by_numpy(layer: VocabularyProjection, x: Tensor) -> Tensor:
+    """NumPy asks for huge pages, and computes so wide a product in little more than half of torch's time."""
+    return torch.from_numpy(x.numpy() @ layer.weight.detach().numpy().T)
 
 
 @contextmanager
-def sparing_memory(model: nn.Module, tokens: int) -> Iterator[None]:
-    """For one pass of one of our models over this many tokens, without gradients and with ``select``."""
+def sparing_memory(model: nn.Module, rows: int) -> Iterator[None]:
+    """For one pass of one of our models that selects this many rows, without gradients."""
     weight = next(model.parameters())
-    worthwhile = tokens > 64 and weight.device.type == "cpu" and weight.dtype == torch.float32
+    worthwhile = rows > 64 and weight.device.type == "cpu" and weight.dtype == torch.float32
     with ExitStack() as restore:
         for layer in model.modules() if worthwhile else ():
             forward: Any = _activation_in_place if isinstance(layer, TanhGELU) else None
             if isinstance(layer, VocabularyProjection) and layer.bias is None and layer.tokens == layer.out_features:
-                forward = _logits_in_huge_pages
+                forward = _logits_by_numpy
             if forward and "forward" not in vars(layer):
                 vars(layer)["forward"] = partial(forward, layer)
                 restore.callback(vars(layer).pop, "forward")

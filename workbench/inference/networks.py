@@ -157,7 +157,7 @@ class OwnNetwork(Network):
         with (
             last.register_forward_pre_hook(lambda _, given: given[0][select]),
             last.register_forward_hook(spread),
-            sparing_memory(self.module, len(tokens)),
+            sparing_memory(self.module, len(rows)),
         ):
             return self.module(self.tensor([tokens]), select=select, cache=cache, **inputs).logits, cache
 
