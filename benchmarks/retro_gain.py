@@ -4,7 +4,6 @@
 
 trained    runs the train_retro notebook, and compares its Retro with its separately trained baseline
 context    shows distilgpt2 the neighbors in its context
-retrofit   retrofits distilgpt2, trains the cross-attention, and compares true neighbors with random ones
 
 Each takes up to a quarter of an hour on a CPU. With --out, finished work is kept for the next call.
 """
@@ -16,7 +15,6 @@ from pathlib import Path
 import workbench as wb
 from workbench import notebook
 from workbench.cli.running import run_notebook
-from workbench.train import RetroLM
 
 NOTEBOOK = Path(__file__).parents[1] / "notebooks" / "train_retro.ipynb"
 MODEL, CHUNKS = "distilbert/distilgpt2", 900
@@ -37,25 +35,7 @@ def context(out):
     return neighbors(out).evaluate(MODEL, limit=CHUNKS, num_neighbors=3)
 
 
-class FrozenEncoder(RetroLM):
-    """In so short a run, the encoder's updates would drown the base's small word embeddings."""
-
-    def is_frozen(self, name):
-        return ".encoder.layers." in name or super().is_frozen(name)
-
-
-def retrofit(out):
-    retro = neighbors(out)
-    model = wb.retrofit(MODEL, retro_layers=(6,), encoder_layers=1, num_neighbors=1, cross_attention="copy_ready")
-    config = wb.TrainConfig(
-        train_steps=150, global_batch_size=4, lr=1.5e-3, warmup_steps=10, freeze_base=True, val_every=0, save_every=0
-    )
-    settings = {"dropout": 0, "attention_dropout": 0}
-    run = wb.Trainer(model, retro, out / "retrofit", config, model_settings=settings, objective=FrozenEncoder).fit()
-    return retro.evaluate(run, limit=CHUNKS)
-
-
-CASES = {"trained": trained, "context": context, "retrofit": retrofit}
+CASES = {"trained": trained, "context": context}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)

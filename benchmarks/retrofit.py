@@ -46,7 +46,8 @@ def report(label, evaluation):
     table = evaluation.summary(against="random")
     groups = evaluation.by_next_overlap(against="random").xs("on", level="condition")
     print(
-        f"{label}: gain {gain(table.loc['on'])} on {table.chunks['on']} chunks; losses {table.loss.round(3).to_dict()};",
+        f"{label}: gain {gain(table.loc['on'])} on {table.chunks['on']} chunks;",
+        f"losses {table.loss.round(3).to_dict()};",
         f"by next_overlap {groups.gain.round(3).to_dict()}, chunks {groups.chunks.tolist()}",
         flush=True,
     )

@@ -3,7 +3,7 @@
 #   workbench run train_retro.ipynb trained.ipynb -f parameters/train_retro.yaml -p retro_dir /data/retro -p out /data/runs
 #
 # retro_dir is a folder from build_retro with chunks of 64 tokens, or a Megatron work directory, which keeps its own
-# length: add -p seq_length None. To retrofit GPT-2 instead, add -p base openai-community/gpt2 -p freeze_base true.
+# length: add -p seq_length None. To retrofit GPT-2 in this form, add -p base openai-community/gpt2 -p freeze_base true.
 # On other hardware change only dp and micro_batch_size; the losses stay the same.
 tokenizer: openai-community/gpt2
 chunk_length: 64

@@ -158,7 +158,8 @@ def test_a_mistral_without_a_window_stays_a_mistral(tmp_path):
     assert (back.config.model_type, back.config.sliding_window) == ("mistral", None)
 
 
-def test_a_retrofit_starts_equal_to_its_base(tmp_path):
+@pytest.mark.parametrize("form", ["paper", "shared"])
+def test_a_retrofit_starts_equal_to_its_base(tmp_path, form):
     want = theirs(tmp_path, "Qwen3", head_dim=8)(IDS)
-    retro = wb.load_model(wb.retrofit(tmp_path, chunk_length=10, encoder_layers=1))
+    retro = wb.load_model(wb.retrofit(tmp_path, chunk_length=10, cross_attention=form))
     assert_logits(retro(IDS, neighbor_tokens=tokens(2, 10, 2, 20)), want)

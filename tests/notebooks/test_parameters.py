@@ -18,16 +18,18 @@ from workbench.cli import parameters
 
 # What defaults to None and takes a whole number. But for those named below, the others take text.
 COUNTS = {"workers", "seq_length", "micro_batch_size", "train_steps", "num_neighbors", "max_positions", "tp", "pp"}
-COUNTS |= {"true_vocab_size", "node_count", "node_rank", "master_port"}
+COUNTS |= {"true_vocab_size", "node_count", "node_rank", "master_port", "encoder_layers"}
 LISTS = {"keep", "remove"}  # These default to None too.
+RELEASED_DEFAULTS = {"drop_leaks": False, "freeze_base": False, "lr": 5e-3, "encoder_layers": 1}
+RELEASED_DEFAULTS |= {"format": "megatron", "cross_attention": "copy_ready"}
 ALWAYS_ANNOTATED = {*LISTS, "where", "add", "text", "questions", "benchmark"}  # Where they default to None.
 
 
 def spellings(name, default):
     """Pairs of what a user writes and what the notebook should get."""
-    if isinstance(default, bool) or name == "drop_leaks":
+    if isinstance(default, bool) or name in ("drop_leaks", "freeze_base"):
         return [("false", False), ("True", True), ("no", False)]
-    if isinstance(default, float) or name == "recall":
+    if isinstance(default, float) or name in ("recall", "lr"):
         return [("1e-4", 1e-4)]
     if isinstance(default, int):
         return [("1e3", 1000), ("None", None)]
@@ -71,7 +73,9 @@ def test_papermill_finds_every_parameter_with_its_annotation(path):
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
 def test_a_released_cell_without_annotations_gets_the_same_values(path):
     cell = re.sub(r"(?m)^(\w+): \S+ =", r"\1 =", nbformat.read(path, 4).cells[1].source)
-    released = parameters.in_cell(cell.replace("drop_leaks = None", "drop_leaks = False"))
+    for name, default in RELEASED_DEFAULTS.items():
+        cell = cell.replace(f"\n{name} = None", f"\n{name} = {default!r}")
+    released = parameters.in_cell(cell)
     for name, parameter in released.items():
         is_newer = name in ALWAYS_ANNOTATED and parameter.default is None
         for text, expected in [] if is_newer else spellings(name, parameter.default):

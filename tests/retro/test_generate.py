@@ -43,7 +43,7 @@ def test_top_p_draws_the_tokens_that_transformers_keeps(top_p):
     assert {sampler.draw(logits[0]) for _ in range(400)} == set(kept.tolist())
 
 
-@pytest.mark.parametrize("kind", ["paper", "copy_ready", "gpt", "llama"])
+@pytest.mark.parametrize("kind", ["paper", "copy_ready", "shared", "gpt", "llama"])
 @pytest.mark.parametrize("words", [3, 45])
 def test_cached_generation_equals_uncached(sample_corpus, sample_retro, kind, words):
     """A prompt of three words is shorter than a chunk, and is searched for as it is."""

@@ -13,8 +13,10 @@ from workbench.launch import Nodes
 from workbench.models import ModelConfig
 from workbench.notebook import inputs
 from workbench.train import Run, TrainConfig, Trainer
+from workbench.train.folder import RunFolder
 
 _PASSES, _MOST_STEPS = 2, 500
+_RETRO_LAYERS = [1, 2]  # The default of train_retro.
 _SPLIT = 0.1, 0  # The validation fraction and the seed.
 
 
@@ -68,6 +70,28 @@ def neighbors(
 def results(out: Any, retro: RetroInspector, *settings: object) -> Path:
     """The folder for runs on the neighbors of ``retro``. ``out`` and ``settings`` are as for ``notebook.folder``."""
     return inputs.folder(out, "retro-runs", retro.database.fingerprint, retro.seq_length, *settings)
+
+
+def form(
+    base: Any, out: Any, cross_attention: str | None, encoder_layers: int | None, retro_layers: list[int] | None
+) -> dict[str, Any]:
+    """The settings of the Retro's form, from the notebook's parameters.
+
+    Without ``cross_attention``, a retrofit of ``base`` is "shared", unless ``encoder_layers`` or ``retro_layers`` is
+    changed, or the run in ``out`` has begun in another form. Anything else is "copy_ready".
+    """
+    usual_layers = retro_layers == _RETRO_LAYERS
+    if cross_attention is None:
+        stored = RunFolder(store.as_path("out", out) / "retro").parameters() if out else {}
+        is_open = base and encoder_layers is None and usual_layers
+        is_open = is_open and stored.get("model.cross_attention", "shared") == "shared"
+        cross_attention = "shared" if is_open else "copy_ready"
+    if cross_attention != "shared":
+        encoder_layers = 1 if encoder_layers is None else encoder_layers
+    elif usual_layers:
+        retro_layers = None
+    encoder = {} if encoder_layers is None else {"encoder_layers": encoder_layers}
+    return {"cross_attention": cross_attention, "retro_layers": retro_layers, **encoder}
 
 
 def short_steps(retro: RetroInspector, global_batch_size: Any = 8) -> int:
