@@ -18,7 +18,7 @@ from workbench.cli import parameters
 
 # What defaults to None and takes a whole number. But for those named below, the others take text.
 COUNTS = {"workers", "seq_length", "micro_batch_size", "train_steps", "num_neighbors", "max_positions", "tp", "pp"}
-COUNTS |= {"true_vocab_size", "node_count", "node_rank", "master_port", "encoder_layers"}
+COUNTS |= {"true_vocab_size", "node_count", "node_rank", "master_port", "encoder_layers", "window"}
 LISTS = {"keep", "remove"}  # These default to None too.
 RELEASED_DEFAULTS = {"drop_leaks": False, "freeze_base": False, "lr": 5e-3, "encoder_layers": 1}
 RELEASED_DEFAULTS |= {"format": "megatron", "cross_attention": "copy_ready"}

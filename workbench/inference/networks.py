@@ -1,5 +1,6 @@
 """One interface for our language models and for those that transformers runs."""
 
+import dataclasses
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from workbench import store
 from workbench.checkpoints import OpenedModel, open_model
 from workbench.checkpoints.history import History
 from workbench.corpus import Tokenizer
@@ -42,6 +44,37 @@ class Network(ABC):
     def __init__(self, module: Any, name: str, history: History) -> None:
         self.module, self.name, self.history = module, name, history
 
+    @property
+    def source(self) -> str:
+        """The hub name or the folder that it came from, if any."""
+        source = self.name.removeprefix("The model ")
+        return "a model in memory" if source.startswith("ModelConfig(") else source
+
+    @property
+    def cited(self) -> Any:
+        return store.cite(self.source)
+
+    @property
+    def fingerprint(self) -> str:
+        """A digest of the weights, whatever folder they came from, and of the settings with which they are run."""
+        weights = (each.detach().cpu().reshape(-1) for each in self.module.state_dict().values())
+        digests = [store.fingerprint(each.view(torch.uint8).numpy()) for each in weights]
+        return store.fingerprint(digests, self.history.sees_padding, repr(sorted(self._settings().items())))
+
+    @property
+    def weight_sum(self) -> int:
+        """The sum of the weights' bits. It is the same in our transformer and in transformers, which fuse otherwise."""
+        bits = (each.detach().float().view(torch.int32) for each in self.module.parameters())
+        return sum(int(each.sum(dtype=torch.int64)) for each in bits)
+
+    @abstractmethod
+    def _settings(self) -> dict[str, Any]:
+        """Those that are not at their default."""
+
+    def continues(self, cache: Any) -> bool:
+        """Whether this cache can take several new tokens at once, and not only one."""
+        return True
+
     def tensor(self, values: Any) -> Tensor:
         return torch.as_tensor(np.array(values), device=next(self.module.parameters()).device)
 
@@ -64,9 +97,10 @@ class Network(ABC):
             nonlocal read, cache
             if len(tokens) <= len(read) or tokens[: len(read)] != read:
                 read, cache = [], None
-            logits, cache = self.step(tokens[len(read) :], cache)
+            new = np.array(tokens[len(read) :])
+            logits, cache = self.run(new, np.array([len(new) - 1]), cache, keep=True)
             read = list(tokens)
-            return logits
+            return logits[0]
 
         return predict
 
@@ -75,8 +109,11 @@ class Network(ABC):
         """The last ``count`` logits of one row, and on request each layer's weights, (head, query, key)."""
 
     @abstractmethod
-    def step(self, tokens: list[int], cache: Any) -> tuple[Tensor, Any]:
-        """The logits after these new tokens, and the cache for the next call. The first call passes None."""
+    def run(self, tokens: np.ndarray, rows: np.ndarray, cache: Any, keep: bool, **inputs: Tensor) -> tuple[Tensor, Any]:
+        """The logits after these ascending ``rows`` of the new ``tokens``, and with ``keep`` the next call's KV cache.
+
+        The first call passes None as the cache.
+        """
 
 
 class OwnNetwork(Network):
@@ -87,9 +124,9 @@ class OwnNetwork(Network):
         self.size = config.layers, config.hidden
         self.max_positions = config.context_length
 
-    def _last(self, ids: Tensor, count: int, cache: Cache | None = None) -> Tensor:
-        select = self.tensor([np.arange(ids.shape[1]) >= ids.shape[1] - count])
-        return self.module(ids, select=select, cache=cache).logits
+    def _settings(self) -> dict[str, Any]:
+        pairs = ((field, getattr(self.module.config, field.name)) for field in dataclasses.fields(self.module.config))
+        return {field.name: value for field, value in pairs if value != field.default}
 
     def _run(self, ids: Tensor, count: int, attention: bool) -> tuple[Tensor, list[Tensor]]:
         layers = []
@@ -107,11 +144,17 @@ class OwnNetwork(Network):
             for layer in self.module.modules() if attention else ():
                 if isinstance(layer, SelfAttention):
                     hooks.enter_context(layer.register_forward_pre_hook(record))
-            return self._last(ids, count), layers
+            return self.module(ids, select=self.tensor([np.arange(-ids.shape[1], 0) >= -count])).logits, layers
 
-    def step(self, tokens: list[int], cache: Any) -> tuple[Tensor, Any]:
-        cache = cache or Cache()
-        return self._last(self.tensor([tokens]), 1, cache)[0], cache
+    def run(self, tokens: np.ndarray, rows: np.ndarray, cache: Any, keep: bool, **inputs: Tensor) -> tuple[Tensor, Any]:
+        cache, select = cache or (Cache() if keep else None), self.tensor([np.isin(np.arange(len(tokens)), rows)])
+
+        def spread(_layer: Any, _inputs: Any, output: Tensor) -> Tensor:
+            return output.new_zeros(*select.shape, output.shape[-1]).index_put_((select,), output)
+
+        last = [*self.module.layers.values()][-1].mlp  # Nothing reads its output at the other rows.
+        with last.register_forward_pre_hook(lambda _, given: given[0][select]), last.register_forward_hook(spread):
+            return self.module(self.tensor([tokens]), select=select, cache=cache, **inputs).logits, cache
 
 
 class TransformersNetwork(Network):
@@ -124,8 +167,16 @@ class TransformersNetwork(Network):
         self._trims = "logits_to_keep" in keywords
         self._cache = "cache" if "cache" in keywords else "past_key_values"  # Its name in older versions.
 
-    def _call(self, ids: Tensor, count: int, **options: Any) -> Any:
-        return self.module(input_ids=ids, **options, **{"logits_to_keep": count} if self._trims else {})
+    def _settings(self) -> dict[str, Any]:
+        return self.module.config.to_diff_dict() | {"_name_or_path": None, "transformers_version": None}
+
+    def continues(self, cache: Any) -> bool:
+        """A recurrent layer, such as Mamba's, would silently start again."""
+        kinds = {type(layer).__name__ for layer in getattr(cache, "layers", [None])}
+        return kinds <= {"DynamicLayer", "DynamicSlidingWindowLayer"}
+
+    def _call(self, ids: Tensor, kept: int | Tensor, **options: Any) -> Any:
+        return self.module(input_ids=ids, **options, **{"logits_to_keep": kept} if self._trims else {})
 
     def _run(self, ids: Tensor, count: int, attention: bool) -> tuple[Tensor, list[Tensor]]:
         with ExitStack() as restore:
@@ -137,9 +188,10 @@ class TransformersNetwork(Network):
         layers = getattr(output, "attentions", None) or ()
         return output.logits[0, -count:], [layer[0] for layer in layers if layer is not None]
 
-    def step(self, tokens: list[int], cache: Any) -> tuple[Tensor, Any]:
-        output = self._call(self.tensor([tokens]), 1, use_cache=True, **{self._cache: cache})
-        return output.logits[0, -1], output[self._cache]
+    def run(self, tokens: np.ndarray, rows: np.ndarray, cache: Any, keep: bool, **inputs: Tensor) -> tuple[Tensor, Any]:
+        kept, cached = self.tensor(rows), keep or cache is not None
+        output = self._call(self.tensor([tokens]), kept, use_cache=cached, **{self._cache: cache}, **inputs)
+        return output.logits[0] if self._trims else output.logits[0, kept], output[self._cache] if keep else None
 
 
 def load_network(opened: OpenedModel, tokenizer: Tokenizer, device: str) -> Network:
