@@ -9,7 +9,12 @@ from workbench.models import build_model
 
 def tiny_model(retro, kind="retro", seed=0, **settings):
     sizes = {"layers": 2, "hidden": 32, "encoder_layers": 1, "vocab_size": retro.tokenizer.vocab_size}
-    return build_model(wb.ModelConfig(kind=kind, positions="rotary", init="fan_in", **sizes | settings), seed).eval()
+    shared = settings.get("cross_attention") == "shared"
+    sizes |= {"encoder_layers": 2} if shared else {}
+    model = build_model(wb.ModelConfig(kind=kind, positions="rotary", init="fan_in", **sizes | settings), seed).eval()
+    for layer in model.layers.values() if shared else ():
+        layer.cross_gate.weight.data.fill_(1)
+    return model
 
 
 def transformers_model(retro, family, positions=512):

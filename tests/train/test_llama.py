@@ -1,11 +1,12 @@
 """Training the Llama family: against transformers, across layouts, and back into ``transformers.pipeline``."""
 
 import pytest
+import tokenizers
 import torch
 import transformers
 
 import workbench as wb
-from tests.checkpoints.helpers import quiet_convert, reloaded
+from tests.checkpoints.helpers import quiet_convert, reloaded, saved
 from tests.models.tiny import LLAMA
 from tests.train.objectives import Neighbors, Pairs
 from tests.train.support import assert_same_curves, fit_here, fit_together, make_corpus, make_trainer, tiny
@@ -130,3 +131,23 @@ def test_smollm2_writes_transformers_text_trains_on_three_ranks_and_goes_back(hu
     assert run.metrics.loss[0] == pytest.approx(losses[0], abs=1e-4)
     assert losses[1] < losses[0] - 0.05
     assert "Paris" in reply(out)
+
+
+def test_generation_starts_and_stops_as_in_transformers(corpus, tmp_path):
+    source = saved(tmp_path / "ours", **LLAMA, vocab_size=301, max_positions=64)[1]
+    model, folder = reloaded(quiet_convert(source, tmp_path / "exported", "huggingface").path), tmp_path / "chat"
+    backend, prompt = tokenizers.Tokenizer.from_str(corpus.tokenizer.serialized), corpus.text(0)[:12]
+    start = ("<|startoftext|>", corpus.tokenizer.bos_id)
+    backend.post_processor = tokenizers.processors.TemplateProcessing(f"{start[0]} $A", special_tokens=[start])
+    wb.Tokenizer(backend).save(folder)
+
+    def theirs(ids):
+        return model.generate(torch.tensor([ids]), max_new_tokens=12, do_sample=False)[0, len(ids) :].tolist()
+
+    written = theirs(backend.encode(prompt).ids)
+    assert written != theirs(corpus.tokenizer.encode(prompt))
+    model.generation_config.eos_token_id = [0, last := list(dict.fromkeys(written))[-1]]
+    model.save_pretrained(folder)
+    expected = prompt + corpus.tokenizer.decode(written[: written.index(last)])
+    assert generate(folder, prompt, 12, temperature=0) == expected != prompt
+    assert generate(folder, start[0] + prompt, 12, temperature=0) == start[0] + expected

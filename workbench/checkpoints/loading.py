@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from workbench import store
-from workbench.checkpoints.files import tokenizer_folder
+from workbench.checkpoints.files import GENERATION, read_settings, tokenizer_folder
 from workbench.checkpoints.formats import locate, open_checkpoint
 from workbench.checkpoints.history import History
 from workbench.checkpoints.huggingface.read import is_foreign_causal_lm, load_causal_lm
@@ -116,6 +116,13 @@ class OpenedModel:
     tokenizer: Path | str | None
     history: History
     weights: Source | Path | nn.Module
+
+    def generation_settings(self) -> dict[str, Any] | None:
+        """How transformers would generate with it, if it or an ancestor came from there."""
+        if (own := getattr(self.weights, "generation_config", None)) is not None:
+            return dict(own.to_dict())
+        files = [Path(self.tokenizer, name) for name in (GENERATION, "config.json")] if self.tokenizer else []
+        return next((read_settings(file) for file in files if file.is_file()), None)
 
     def load(self, device: str, vocab_size: int | None = None) -> Any:
         """Return the module. One that is already loaded stays on its device, unless ``device`` names another.

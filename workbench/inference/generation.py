@@ -108,7 +108,7 @@ def generate(
         return read(np.array(text), np.arange(len(text)) >= padding, Neighbors(found.tokens, found.mask))
 
     with evaluating(reader.network.module):
-        tokens += sampler.continuation(predict, tokens, database.tokenizer)
+        tokens += sampler.continuation(predict, tokens, database.tokenizer, reader.network.end_ids)
     if not given:
         return Generation(database, tokens[size:], 0, retrieve(database, found.ids[1:]), min_run)
     return Generation(database, tokens[padding:], len(given), found, min_run, padding)

@@ -37,6 +37,7 @@ def evaluating(module: nn.Module) -> Iterator[None]:
 
 class Network(ABC):
     is_retro = False
+    end_ids: frozenset[int] = frozenset()  # The tokens at which the model's own settings stop generation.
     vocab_rows: int
     max_positions: int | None
     size: tuple[int, int]  # The decoder's layers and width.
@@ -196,7 +197,10 @@ class TransformersNetwork(Network):
 
 def load_network(opened: OpenedModel, tokenizer: Tokenizer, device: str) -> Network:
     module = opened.load(device, tokenizer.vocab_size)
-    return (OwnNetwork if opened.config else TransformersNetwork)(module, opened.name, opened.history)
+    network = (OwnNetwork if opened.config else TransformersNetwork)(module, opened.name, opened.history)
+    ends = (opened.generation_settings() or {}).get("eos_token_id")
+    network.end_ids = frozenset(ends if isinstance(ends, list) else [] if ends is None else [ends])
+    return network
 
 
 def open_network(model: Any, database: ChunkDatabase, device: str) -> Network:

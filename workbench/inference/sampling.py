@@ -1,6 +1,6 @@
 """The one generation loop."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -9,6 +9,12 @@ from workbench.corpus import Tokenizer
 from workbench.errors import check_float, check_int
 
 _USUAL_TOP_K = 40
+
+
+def start_ids(tokenizer: Tokenizer) -> list[int]:
+    """The start token, if the tokenizer puts one before a text."""
+    marked = tokenizer.backend.encode(tokenizer.decode([tokenizer.vocab_size // 2]) + " a")
+    return list(marked.ids[: [*marked.special_tokens_mask, 0].index(0)])
 
 
 class Sampler:
@@ -32,7 +38,12 @@ class Sampler:
         return int(best.indices[torch.multinomial(shares, 1, generator=self._generator)])
 
     def continuation(
-        self, predict: Callable[[list[int]], Tensor], prompt: list[int], tokenizer: Tokenizer, stops: Sequence[str] = ()
+        self,
+        predict: Callable[[list[int]], Tensor],
+        prompt: list[int],
+        tokenizer: Tokenizer,
+        end_ids: Collection[int],
+        stops: Sequence[str] = (),
     ) -> list[int]:
         """The new tokens, without the end token that stops them. ``predict`` gives the logits that follow a text.
 
@@ -40,7 +51,7 @@ class Sampler:
         """
         tokens = list(prompt)
         for _ in range(self.max_tokens):
-            if (token := self.draw(predict(tokens)[: tokenizer.vocab_size])) == tokenizer.eod_id:
+            if (token := self.draw(predict(tokens)[: tokenizer.vocab_size])) in (tokenizer.eod_id, *end_ids):
                 break
             tokens.append(token)
             if stops and any(map(tokenizer.decode(tokens[len(prompt) :]).__contains__, stops)):

@@ -11,7 +11,7 @@ from workbench.checkpoints import OpenedModel, open_model
 from workbench.corpus import Tokenizer
 from workbench.errors import InvalidValue, check_int
 from workbench.inference.networks import evaluating, load_network
-from workbench.inference.sampling import Sampler
+from workbench.inference.sampling import Sampler, start_ids
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -56,15 +56,18 @@ def generate(
     opened, tokenizer = _open(checkpoint, True, prompt, tokenizer)
     network, given = load_network(opened, tokenizer, device), tokenizer.encode(prompt)
     limit, read, start = network.max_positions, network.predictor(), 0
+    # A model that was trained here from the start has never seen a start token, whatever its tokenizer would add.
+    lead = [] if opened.generation_settings() is None else start_ids(tokenizer)
+    first = (given if given[: len(lead)] == lead else lead + given) or [tokenizer.eod_id or 0]
 
     def predict(tokens: list[int]) -> torch.Tensor:
         nonlocal start
-        if limit and len(tokens) - start > limit and len(tokens) > len(given):  # The prompt itself is never cut.
+        if limit and len(tokens) - start > limit and len(tokens) > len(first):  # The prompt itself is never cut.
             start = len(tokens) - max(limit // 2, 1)
         return read(tokens[start:])
 
     with evaluating(network.module):
-        return str(tokenizer.decode(given + sampler.continuation(predict, given or [tokenizer.eod_id or 0], tokenizer)))
+        return str(tokenizer.decode(given + sampler.continuation(predict, first, tokenizer, network.end_ids)))
 
 
 def fill_mask(checkpoint: Any, text: str, k: int = 5, *, tokenizer: Any = None, device: str = "auto") -> pd.DataFrame:

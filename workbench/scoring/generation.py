@@ -42,7 +42,7 @@ def continue_tokens(
 
     try:
         with evaluating(model.network.module):
-            return sampler.continuation(predict, list(prompt), model.tokenizer, stops)
+            return sampler.continuation(predict, list(prompt), model.tokenizer, model.network.end_ids, stops)
     finally:
         model.forget()
 

@@ -18,6 +18,7 @@ from workbench.corpus import Tokenizer
 from workbench.database.agreement import known_tokenizer
 from workbench.errors import InvalidValue, check_int
 from workbench.inference.networks import evaluating, load_network
+from workbench.inference.sampling import start_ids
 
 _LOGITS_AT_ONCE = 1 << 26
 _KEPT_CACHES = 8
@@ -57,8 +58,7 @@ class CausalModel:
             raise InvalidValue(f"window={self.window} outruns the {limit} positions of the model; give at most that.")
         self.stride = check_int("stride", max(self.window // 2, 1) if stride is None else stride)
         self.check_stride(self.stride)
-        marked = found.backend.encode(found.decode([found.vocab_size // 2]) + " a")
-        self.lead: list[int] = marked.ids[: [*marked.special_tokens_mask, 0].index(0)]  # The start token, if any.
+        self.lead = start_ids(found)
         self.label, self.cited = store.short_name(self.network.source), self.network.cited
         self._caches: list[tuple[Hashable, np.ndarray, Any]] = []
 
