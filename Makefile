@@ -3,17 +3,19 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 PIP := "$(BIN)/python" -m pip install --quiet --disable-pip-version-check
 PYTEST := "$(BIN)/python" -m pytest -q -n 2 --dist loadfile
-DEMO := data/demo.ipynb
+COURSE := course
 
 .PHONY: demo lab lint test test-slow gpu-check bench notebooks
 
+# The demo is the user's own copy of the course. It runs in that folder, as it does in JupyterLab, so both find its results.
 demo: $(VENV)/.installed
-	@"$(BIN)/workbench" run notebooks/quickstart.ipynb $(DEMO) -p source docstrings
-	@echo "Or run 'make lab', then Run > Run All Cells, to browse the neighbors."
+	@"$(BIN)/workbench" init $(COURSE) --source docstrings
+	@cd $(COURSE) && "$(BIN)/workbench" run quickstart.ipynb /dev/null
+	@echo "To browse and mark the neighbors, run 'make lab', then Run > Run All Cells."
 
 lab: $(VENV)/.installed
-	@test -f $(DEMO) || $(MAKE) demo
-	"$(BIN)/jupyter" lab --allow-root --ServerApp.root_dir=. $(DEMO)
+	@test -f $(COURSE)/quickstart.ipynb || $(MAKE) demo
+	"$(BIN)/jupyter" lab --allow-root --ServerApp.root_dir=. $(COURSE)/quickstart.ipynb
 
 lint: $(VENV)/.installed-dev
 	"$(BIN)/ruff" check .

@@ -40,7 +40,7 @@ INTERNAL = {
     "Cache": "extend held length",
     "Checkpoint": "source",
     "Corpus": "Corpus cited groups kept require_tokenizer spans split_record storage stored_id without",
-    "Dashboard": "bar curves figures message status stop_button",
+    "Dashboard": "follow",
     "Embeddings": "aligned check_unchanged folder record space stored_ids",
     "Engine": "Engine begin",
     "Generation": "database prompt_length",

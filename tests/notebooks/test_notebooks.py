@@ -31,11 +31,9 @@ def test_one_parameters_cell_and_a_compared_result(path):
 @each_notebook
 def test_each_widget_leaves_something_to_read_without_a_kernel(path):
     cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
-    for cell, following in zip(cells, [*cells[1:], None], strict=True):
-        if re.search(r"\.(browse|statistics)\(", cell.source):
+    for cell in cells:
+        if re.search(r"\.(browse|statistics|dashboard)\(", cell.source):
             assert any("wb-static" in output.get("data", {}).get("text/html", "") for output in cell.outputs)
-        if ".dashboard(" in cell.source:
-            assert any("image/png" in output.get("data", {}) for output in following.outputs)
 
 
 COURSE = re.findall(r"(?m)^\d+\. \[\w+\]\((\w+)\.ipynb\)", (ROOT / "notebooks/README.md").read_text(encoding="utf-8"))

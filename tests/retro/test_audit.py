@@ -149,9 +149,9 @@ def test_marks_name_chunks_and_survive(sample_retro, tmp_path):
     file = tmp_path / "my marks.jsonl"
     view, other = sample_retro.browse(2, 1, marks=file), sample_retro.browse(0, 0, marks=file)
     neighbor = view.neighbors.chunk[0]
-    act(view, "mark", f"{neighbor} leak")
+    act(view, "mark", [f"train 2 1 {neighbor}", "leak"])
     other.mark(5, "useless")
-    act(view, "comment", [str(neighbor), '<b>"same" sentence'])
+    act(view, "comment", [f"train 2 1 {neighbor}", '<b>"same" sentence'])
     assert json.loads(file.read_text().splitlines()[0])["label"] == "leak"
     marks = wb.RetroInspector(sample_retro.path).marks(file)
     assert marks[["label", "comment", "neighbor_chunk"]].values.tolist() == [
@@ -159,7 +159,7 @@ def test_marks_name_chunks_and_survive(sample_retro, tmp_path):
         ["useless", "", 5],
     ]
     shorter = wb.RetroInspector(sample_retro.path, 32).browse(9, 0, marks=file)
-    assert f'data-value="{neighbor} leak" aria-pressed="true"' in shorter._html
+    assert 'aria-pressed="true">leak<' in shorter._html
     assert "&lt;b&gt;&#34;same&#34; sentence" in shorter.save_html(tmp_path / "view.html").read_text()
     other.mark(5, None)
     assert len(view.marks) == 1

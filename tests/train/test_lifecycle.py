@@ -63,8 +63,9 @@ def unbroken(corpus, tmp_path_factory):
 def test_a_killed_run_resumes_exactly_with_dropout(corpus, unbroken, tmp_path, monkeypatch):
     monkeypatch.setenv("TEST_FAULT", "slow 4")
     run = scripted(corpus, tmp_path).start()
+    assert scripted(corpus, tmp_path).start() is run
     with pytest.raises(wb.WorkbenchError, match="Another process"):
-        scripted(corpus, tmp_path).start()
+        scripted(corpus, tmp_path).start(until=3)
     wait_for(lambda: len(run.metrics) > 4 and run.last)
     with pytest.raises(wb.WorkbenchError, match="Another process is writing"):
         scripted(corpus, tmp_path, options={"overwrite": True}, lr=1).start()

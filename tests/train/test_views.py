@@ -48,15 +48,15 @@ def test_labels_are_the_settings_that_differ_and_never_collide(corpus, tmp_path)
 def test_the_figure_and_the_dashboard_show_the_metrics(runs):
     run = runs[0]
     assert run.plot()["loss"].lines[0].get_ydata().tolist() == run.metrics.loss.tolist()
-    dashboard = run.dashboard()
-    assert "finished" in dashboard.status.value and f"{run.metrics.loss.iloc[-1]:.3f}" in dashboard.figures.value
-    assert dashboard.stop_button.disabled and bytes(dashboard.curves.value[1:4]) == b"PNG"
+    still = run.dashboard()._repr_html_()
+    assert "<b>finished</b>" in still and f"<b>{run.metrics.loss.iloc[-1]:.3f}</b>" in still
+    assert "data-idle" in still and "data:image/png;base64,iVBOR" in still
 
 
 def test_the_dashboard_says_when_its_run_is_gone(corpus, tmp_path):
     dashboard = fit_here(make_trainer(corpus, tmp_path / "<b>run", train_steps=1)).dashboard()
     (tmp_path / "<b>run").rename(tmp_path / "moved")
-    assert not dashboard.refresh() and "&lt;b&gt;run/manifest.json does not exist" in dashboard.message.value
+    assert not dashboard.refresh() and "&lt;b&gt;run/manifest.json does not exist" in dashboard._html
 
 
 def test_the_layout_drawing_has_a_box_a_rank(corpus, tmp_path):

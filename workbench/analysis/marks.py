@@ -81,12 +81,16 @@ def _chunks(database: ChunkDatabase, record: dict[str, Any]) -> Iterator[int]:
             yield from ids[database.chunks(ids).offset == record["neighbor_offset"]].tolist()
 
 
+def _neighbor_id(database: ChunkDatabase, record: dict[str, Any]) -> int | None:
+    given = tuple(record[f"neighbor_{name}"] for name in _PLACE)
+    return next((chunk for chunk in _chunks(database, record) if _given(database, chunk) == given), None)
+
+
 def _locate(database: ChunkDatabase, record: dict[str, Any]) -> dict[str, Any] | None:
     """The mark with the ids that its two chunks have in this folder, or None if the folder lacks either."""
     if (split := database.splits.get(str(record["data_key"]))) is None:
         return None
-    asked, given = (tuple(record[prefix + name] for name in _PLACE) for prefix in ("", "neighbor_"))
-    neighbor = next((chunk for chunk in _chunks(database, record) if _given(database, chunk) == given), None)
+    asked, neighbor = tuple(record[name] for name in _PLACE), _neighbor_id(database, record)
     for sample_id, chunk_id in () if neighbor is None else _places(split, record):
         if _asked(split, split.sample(sample_id), chunk_id) == asked:
             return record | {"neighbor_chunk": neighbor, "sample_id": sample_id, "chunk_id": chunk_id}
@@ -104,19 +108,41 @@ class Marks:
         self._path = path.resolve()  # Every name of the file must lead to the same lock.
         self._state: object = None
         self._records: dict[str, dict[str, Any]] = {}
+        self._by_chunk: dict[str, dict[str, dict[str, Any]]] = {}  # Each record, under both of its chunks.
         self._read()
 
-    def _stat(self) -> object:
+    def version(self) -> object:
+        """A value that changes whenever the file does."""
         status = self._path.stat() if self._path.exists() else None
         return status and (status.st_ino, status.st_mtime_ns, status.st_ctime_ns, status.st_size)
 
     def _read(self) -> dict[str, dict[str, Any]]:
         """The file is read again only if someone else has changed it."""
-        if (state := self._stat()) != self._state:
+        if (state := self.version()) != self._state:
             lines = enumerate(store.read_text(self._path).split("\n") if state else [], 1)
-            self._records = dict(self._parse(number, line) for number, line in lines if line.strip())
-            self._state = state
+            records = dict(self._parse(number, line) for number, line in lines if line.strip())
+            self._records, self._by_chunk, self._state = {}, {}, state
+            for key, record in records.items():
+                self._keep(key, record)
         return self._records
+
+    def _keep(self, key: str, record: dict[str, Any]) -> None:
+        self._records[key] = record
+        for names in (_KEY[: -len(_PLACE)], _KEY[-len(_PLACE) :]):
+            self._by_chunk.setdefault(json.dumps([record[name] for name in names]), {})[key] = record
+
+    def _on(self, *chunk: object) -> list[dict[str, Any]]:
+        self._read()
+        return [each for each in self._by_chunk.get(json.dumps(chunk), {}).values() if each["label"] or each["comment"]]
+
+    def of_chunk(self, split: Split, sample: Sample, chunk_id: int) -> list[dict[str, Any]]:
+        """The marks on the neighbors of a sample's chunk."""
+        records = self._on(split.name, *_asked(split, sample, chunk_id))
+        return [record for record in records if _neighbor_id(split.database, record) is not None]
+
+    def of_neighbor(self, database: ChunkDatabase, neighbor: int) -> list[dict[str, Any]]:
+        """The marks on a database chunk, as the neighbor of any chunk."""
+        return [record for record in self._on(*_given(database, neighbor)) if _locate(database, record)]
 
     def _parse(self, number: int, line: str) -> tuple[str, dict[str, Any]]:
         try:
@@ -133,15 +159,17 @@ class Marks:
         record = self._read().get(_key(pair))
         return (record["label"], record["comment"]) if record else (None, "")
 
-    def set(self, pair: dict[str, Any], label: str | None, comment: str) -> None:
-        """No label and no comment removes the mark."""
-        mark = {"label": label and check_choice("label", label, LABELS), "comment": str(comment)}
+    def set(self, pair: dict[str, Any], **mark: Any) -> None:
+        """Set the ``label``, the ``comment`` or both, and keep the other. No label and no comment removes the mark."""
+        if mark.get("label"):
+            check_choice("label", mark["label"], LABELS)
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with filelock.FileLock(self._path.with_name(f".{self._path.name}.lock"), timeout=10):
-                new = {**mark, **self._read().get(_key(pair), {}), **pair, **mark}
+                new = {"label": None, "comment": "", **self._read().get(_key(pair), {}), **pair, **mark}
                 self._append(json.dumps(new) + "\n")
-                self._records[_key(pair)], self._state = new, self._stat()
+                self._keep(_key(pair), new)
+                self._state = self.version()
         except OSError as error:
             raise InvalidValue(f"The mark was not saved to {self._path} ({error}); choose another file.") from None
 

@@ -8,6 +8,7 @@ rules read ``007`` as 7 and ``1e-4`` as text.
 from __future__ import annotations
 
 import ast
+import os
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -15,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
 import yaml
 
 from workbench import store
@@ -30,6 +32,7 @@ _UNANNOTATED_TEXT = re.compile(
     r"|resume.*|.*_(dir|file|path|source|field|prefix|pattern|addr)"
 )
 _INJECTED = "# Parameters\n"  # The first line of the cell that papermill adds.
+_KEPT_TEXT = "PAPERMILL_KEPT_TEXT"  # The parameter that lists the text values which spell None.
 _DEEPEST_NESTING = 4  # This also stops a YAML alias that contains itself.
 
 
@@ -185,6 +188,25 @@ def from_file(path: Path, known: Mapping[str, Parameter]) -> dict[str, Any]:
     return from_yaml(store.read_text(path), known, str(path))
 
 
+def for_papermill(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Typed values, with a note of the texts among them that ``from_papermill`` would otherwise read as None."""
+    kept = [name for name, value in values.items() if isinstance(value, str) and _scalar(value) is None]
+    return {**values, _KEPT_TEXT: kept} if kept else dict(values)
+
+
+def _is_kept_text(name: str, namespace: Mapping[str, Any]) -> bool:
+    """Plain papermill delivers the same string for YAML's ``None`` and ``-r NAME None``. Its command line tells which."""
+    if not isinstance(value := namespace[name], str) or _scalar(value) is not None:
+        return False
+    with suppress(psutil.Error):
+        words = psutil.Process(os.getppid()).cmdline()
+        if any(
+            words[at : at + 3] in (["-r", name, value], ["--parameters_raw", name, value]) for at in range(len(words))
+        ):
+            return True
+    return name in namespace.get(_KEPT_TEXT, ())
+
+
 def from_papermill(namespace: dict[str, Any]) -> dict[str, Any]:
     """The typed values of the parameters that papermill set in a kernel's namespace. Empty without papermill.
 
@@ -197,4 +219,5 @@ def from_papermill(namespace: dict[str, Any]) -> dict[str, Any]:
         with suppress(SyntaxError):
             known |= in_cell(cell)
     names = [name for name in in_cell(cells[injected]) if not name.startswith("PAPERMILL_")] if known else []
-    return {name: find(name, known).from_delivered(namespace[name]) for name in names}
+    values = {name: find(name, known).from_delivered(namespace[name]) for name in names}
+    return values | {name: namespace[name] for name in names if _is_kept_text(name, namespace)}

@@ -1,6 +1,7 @@
 """``workbench run``: papermill, with the parameters' names checked and their values typed."""
 
 import argparse
+import os
 import shlex
 from pathlib import Path
 
@@ -30,5 +31,6 @@ def main(args: argparse.Namespace) -> int:
     values |= dict(args.parameters_raw)
     output = args.output or Path(f"{path.stem}.out.ipynb")
     running.run_notebook(path, output, values, echo=not args.quiet)
-    print(f"Saved {output}. Open it with: jupyter lab {shlex.quote(str(output))}")
+    if str(output) != os.devnull:
+        print(f"Saved {output}. Open it with: jupyter lab {shlex.quote(str(output))}")
     return 0

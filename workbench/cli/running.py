@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench import store
-from workbench.cli.parameters import check_declared, declared
+from workbench.cli.parameters import check_declared, declared, for_papermill
 from workbench.errors import Conflict, InvalidValue, WorkbenchError
 
 _LONGEST_SOCKET_FOLDER = 90  # In bytes. The whole path of a Unix socket is limited to about 100.
@@ -84,7 +84,7 @@ def run_notebook(notebook: Path, output: Path, parameters: dict[str, Any], *, ec
         raise InvalidValue(f"{output} would be the output notebook, so its name must end in .ipynb.{hint}")
     output = store.as_path("output", output).resolve()
     working = _working_file(output, notebook)
-    _execute(notebook, working, parameters, echo)
+    _execute(notebook, working, for_papermill(parameters), echo)
     if working != output:
         check_replaceable(output)  # The user may have edited it during the run.
         working.replace(output)

@@ -98,7 +98,13 @@ def corpus(source: Any, out: store.StrPath, tokenizer: Any = None, **options: An
 
 
 def retro(
-    retro_dir: store.StrPath | None, source: Any, out: store.StrPath | None, *, index: str = "auto", **options: Any
+    retro_dir: store.StrPath | None,
+    source: Any,
+    out: store.StrPath | None,
+    *,
+    index: str = "auto",
+    overwrite: bool = False,
+    **options: Any,
 ) -> RetroInspector:
     """Open a Retro folder, or build one with the default settings.
 
@@ -107,9 +113,11 @@ def retro(
         source: The text, as for ``corpus``.
         out: Where to build, as for ``folder``.
         index: The kind of index, as for ``build_retro``.
+        overwrite: Replace what was built in ``out`` from other text.
         options: Arguments of ``RetroInspector``.
     """
     if retro_dir is None:
         home = folder(out, "neighbors", source)
-        retro_dir = build_retro(corpus(source, home / "corpus"), home / f"retro-{index}", index=index).path
+        text = corpus(source, home / "corpus", overwrite=overwrite)
+        retro_dir = build_retro(text, home / f"retro-{index}", index=index, overwrite=overwrite).path
     return RetroInspector(retro_dir, **options)

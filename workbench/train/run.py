@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 import math
 import signal
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
@@ -35,6 +37,14 @@ _MAIN_SETTINGS = (
 )
 _POLL_SECONDS = 0.1
 _SECONDS_TO_SAVE = 120
+_STARTED: dict[Path, tuple[object, Run]] = {}  # For each folder, this kernel's last run there, and what was asked for.
+_DASHBOARDS: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def started_here(path: Path, request: object) -> Run | None:
+    """The run in ``path``, if this kernel started it for the same ``request`` and it has not been told to stop."""
+    asked, run = _STARTED.get(path, (None, None))
+    return run if run and asked == request and run.running and not run.folder.stop_file.exists() else None
 
 
 @contextmanager
@@ -83,7 +93,6 @@ class Run:
         open_folder(self.path, KIND, VERSION)
         self.folder: RunFolder = path.folder if isinstance(path, Run) else replacing.current(self.path)
         self._watcher: _Watcher | None = None
-        self._dashboards: list[Any] = []
 
     def __repr__(self) -> str:
         return f"Run({self.path.name!r}, {self.state}, step={self.step} of {self.config.train_steps})"
@@ -91,11 +100,18 @@ class Run:
     def __fspath__(self) -> str:
         return str(self.folder.home)  # A run that is replacing another must not give the old run's weights.
 
-    def watch(self, job: Job, folder: RunFolder, detached: bool) -> Run:
+    def watch(self, job: Job, folder: RunFolder, detached: bool, request: object = None) -> Run:
         self.folder = folder
         self._watcher = _Watcher(job, self.folder, detached)
         self._watcher.start()
+        _STARTED[self.path] = request, self
+        for dashboard in self._dashboards:
+            dashboard.follow(self)
         return self
+
+    @property
+    def _dashboards(self) -> list[Any]:
+        return [dashboard for dashboard in list(_DASHBOARDS) if dashboard.run.path == self.path]
 
     @property
     def config(self) -> TrainConfig:
@@ -178,9 +194,7 @@ class Run:
         return self._outcome()
 
     def __await__(self) -> Generator[Any, None, Run]:
-        """``await run`` in a cell is ``run.wait()``, except that widgets, the Stop button among them, keep working."""
-        import asyncio
-
+        """``await run`` in a cell is ``run.wait()``, except that all widgets keep working."""
         with self._waiting() as going:
             while going():
                 yield from asyncio.sleep(_POLL_SECONDS).__await__()
@@ -204,9 +218,13 @@ class Run:
                 progress(self.config.train_steps, "Training", "step", initial=self.step) as bar,
             ):
                 yield going
-        except BaseException:
+        except BaseException as error:
             if owned:
                 self.stop(timeout=_SECONDS_TO_SAVE)
+            if isinstance(error, KeyboardInterrupt | asyncio.CancelledError):
+                # It still ends the cell and those queued after it, but IPython prints this in place of a traceback.
+                then = "Start it again to continue." if owned else "Only the waiting has ended."
+                vars(error)["_render_traceback_"] = lambda: [f"Interrupted: {self!r}. {then}"]
             raise
         finally:
             for dashboard in self._dashboards:  # An unattended notebook may end before their next refresh.
@@ -260,8 +278,8 @@ class Run:
         """A live widget: curves, throughput, time left and a stop button."""
         from workbench.views.dashboard import Dashboard
 
-        self._dashboards.append(Dashboard(self))
-        return self._dashboards[-1]
+        _DASHBOARDS.add(dashboard := Dashboard(self))
+        return dashboard
 
     def plot(self, figure: Any = None) -> dict[str, Any]:
         """Draw the dashboard's curves on a matplotlib ``figure``, or on a new one, and return the axes by metric."""

@@ -33,7 +33,7 @@ from workbench.train.memory import checkpoint_bytes, memory_plan
 from workbench.train.objective import Objective, Task
 from workbench.train.origin import Lineage, adjusted, completed, in_words
 from workbench.train.retro import RetroLM
-from workbench.train.run import Run
+from workbench.train.run import Run, started_here
 from workbench.train.state import Assignment, Origin
 
 _KEEP_CHECKPOINTS = 2
@@ -231,19 +231,22 @@ class Trainer:
         if until < steps and not self.config.save_checkpoints:
             raise InvalidValue(f"until={until} could not be continued with save_checkpoints=False; change either.")
         sys.audit("workbench.train", self.out)  # This is how a sweep learns of its notebook's runs.
+        request = self._plan.identity, self.config, self.layout, self.device, until, detached
+        if live := started_here(self.out, request):
+            return live
         replacing.recover(self.out)
         if self._continues() and self._reached() >= until and not Run(self.out).running:
             self._finish_after_crash()
             return Run(self.out)
         if self.nodes.rank > 0:
             assignment = self._assignment(self._await_node_0(), until)
-            return Run(self.out).watch(self._launch(assignment, detached), assignment.folder, detached)
+            return Run(self.out).watch(self._launch(assignment, detached), assignment.folder, detached, request)
         with store.writer_lock(self.out):
             assignment = self._prepare(until)
             job = self._launch(assignment, detached)
             try:
                 assignment.folder.write_starting(assignment.origin.step, job.pids[0])
-                return Run(self.out).watch(job, assignment.folder, detached)
+                return Run(self.out).watch(job, assignment.folder, detached, request)
             except BaseException:
                 job.kill()
                 raise

@@ -9,6 +9,7 @@ from workbench.errors import check_int
 from workbench.train import Trainer
 from workbench.views.markup import asset, caption, div, join, note, pager, span, stepper, tag, text
 from workbench.views.page import STYLE, PagedPage, State, sets
+from workbench.views.passages import token_pieces
 
 _PAGE_ROWS = 8
 _SEEN_AS = {"masked": "the mask", "random": "a random token", "kept": "the token itself"}
@@ -17,7 +18,8 @@ _SEEN_AS = {"masked": "the mask", "random": "a random token", "kept": "the token
 class BatchStepper(PagedPage):
     """Shows what ``trainer.batch(step)`` returns. Read or set ``step``, and the ``page`` of a large batch."""
 
-    _css = _style = STYLE + asset("batches.css")
+    _style = STYLE + asset("batches.css")
+    _subject = ("step",)
     step = State(1, lambda self, value: check_int("step", value, 0))  # The trainer refuses one that it does not have.
     _on_number = sets("step", number=True)
 
@@ -32,7 +34,7 @@ class BatchStepper(PagedPage):
         self.step = min(max(self.step + int(value), 1), self._trainer.config.train_steps)
 
     def _toolbar(self) -> str:
-        return stepper("Step", "number", self.step, self._trainer.config.train_steps)
+        return stepper("Step", "number", self.step, self._trainer.config.train_steps, first=1)
 
     def _body(self) -> str:
         batch = self._trainer.batch(self.step)
@@ -48,13 +50,15 @@ class BatchStepper(PagedPage):
         pages = pager(self.page, self._page_count())
         return caption(f"Step {self.step:,}", f"{count:,} samples{scored}.", *key, pages) + join(rows)
 
-    def _text(self, tokens: list[int]) -> str:
+    def _pieces(self, tokens: list[int]) -> list[str]:
         tokenizer = self._trainer.objective.tokenizer
         if tokenizer is None:
-            return "".join(f" {token}" for token in tokens)
+            return [f" {token}" for token in tokens]
         # Another token goes first, because a decoder drops a leading space and keeps a leading "##".
-        lead = [tokenizer.eod_id or 0]
-        return tokenizer.decode(lead + tokens)[len(tokenizer.decode(lead)) :]
+        return token_pieces(tokenizer, tokens, [tokenizer.eod_id or 0])
+
+    def _text(self, tokens: list[int]) -> str:
+        return "".join(self._pieces(tokens))
 
     def _sample(self, sample: dict[str, np.ndarray]) -> str:
         if "input_ids" not in sample or "labels" not in sample:
@@ -70,9 +74,10 @@ class BatchStepper(PagedPage):
             else:
                 kind = "special" if seen in special else "unscored" if label == IGNORE and not masked else "plain"
                 marked.append((kind, seen, ""))
-        return join(
-            span(f"wb-{kind}", self._text([token for _, token, _ in run]), title=title or None)
-            for (kind, title), run in groupby(marked, lambda entry: (entry[0], entry[2]))
+        pieces = zip(marked, self._pieces([token for _, token, _ in marked]), strict=True)
+        return join(  # A run is empty if its character ends in the next one.
+            span(f"wb-{kind}", "".join(piece for _, piece in run) or "…" * (kind != "plain"), title=title or None)
+            for (kind, title), run in groupby(pieces, lambda entry: (entry[0][0], entry[0][2]))
         )
 
     def __repr__(self) -> str:

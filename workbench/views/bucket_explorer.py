@@ -47,7 +47,8 @@ def _cross(x: int, y: int) -> str:
 class BucketExplorer(PagedPage):
     """Read or set ``table``, ``bucket``, ``page``, ``query`` and ``probes``. ``row`` is the point that was clicked."""
 
-    _css = _style = STYLE
+    _style = STYLE
+    _subject = ("table", "bucket")
     table = State(0, lambda self, value: check_id("table", value, self._index.tables))
     bucket = State(0, lambda self, value: check_id("bucket", value, self._index.buckets))
     row = State(None, lambda self, value: None if value is None else check_id("row", value, len(self._index)))
@@ -121,10 +122,10 @@ class BucketExplorer(PagedPage):
 
     def _toolbar(self) -> str:
         index = self._index
-        directions = {"back": "Larger bucket", "on": "Smaller bucket"}
+        directions: dict[str, Any] = {"back": "Larger bucket", "on": "Smaller bucket"}
         buckets = markup.stepper("Bucket", "bucket", self.bucket, index.buckets, **directions)
         asking = number_box("Probes", "probes", self.probes) + search_box(self.query) if self._embed else ""
-        return number_box("Table", "table", self.table, f"of {index.tables}") + buckets + asking
+        return number_box("Table", "table", self.table, markup.span_of(index.tables)) + buckets + asking
 
     def _body(self) -> str:
         neighbors = self._neighbors(self.query, self.probes) if self.query else None

@@ -10,6 +10,7 @@ from workbench.errors import check_choice, check_id
 from workbench.retrieval.blocks import sample_rows
 from workbench.views.markup import bars, button, caption, choice, div, heading, note, pager, stepper, tag, title
 from workbench.views.page import PagedPage, State, sets
+from workbench.views.passages import token_pieces
 
 _MODES = {"text": "text", "tokens": "token boundaries", "ids": "token ids"}
 _PAGE_TOKENS = 1024
@@ -19,6 +20,7 @@ _HISTOGRAM_DOCUMENTS = 1_000_000
 class CorpusBrowser(PagedPage):
     """Read or set ``document``, ``mode`` (``"text"``, ``"tokens"`` or ``"ids"``) and ``page`` of a long document."""
 
+    _subject = ("document",)
     document = State(0, lambda self, value: check_id("document", value, len(self._corpus)))
     mode = State("tokens", lambda self, value: check_choice("mode", value, _MODES))
     _on_document = sets("document", number=True)
@@ -66,17 +68,19 @@ class CorpusBrowser(PagedPage):
         histogram = caption("Tokens per document", remark) + bars(counts, tips, ticks, "bar", self._bin(len(tokens)))
         file, line = corpus.source(self.document)
         facts = note(f"document {self.document} · {len(tokens):,} tokens · {file}, line {line:,}")
-        shown = self._tokens(tokens[self.page * _PAGE_TOKENS :][:_PAGE_TOKENS])
+        start = self.page * _PAGE_TOKENS
+        shown = self._tokens(tokens[start:][:_PAGE_TOKENS], tokens[:start])
         head = heading(title(corpus.title(self.document)), facts, pager(self.page, self._page_count()))
         return histogram + div("wb-card", head, shown)
 
-    def _tokens(self, tokens: np.ndarray) -> str:
+    def _tokens(self, tokens: np.ndarray, before: np.ndarray) -> str:
         tokenizer, classes = self._corpus.tokenizer, "wb-text wb-padded wb-scroll"
         if tokenizer is None:
             return div(f"{classes} wb-tokens", *(tag("span", f"{token} ") for token in tokens))
+        pieces = token_pieces(tokenizer, tokens, before)
         if self.mode == "text":
-            return div(classes, tokenizer.decode(tokens))
-        pairs = zip(tokenizer.pieces(tokens), tokens.tolist(), strict=True)
+            return div(classes, "".join(pieces))
+        pairs = zip(pieces, tokens.tolist(), strict=True)
         if self.mode == "tokens":
             spans = (tag("span", piece.replace("\n", "↵\n"), title=token) for piece, token in pairs)
             return div(f"{classes} wb-tokens", *spans)

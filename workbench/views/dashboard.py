@@ -1,19 +1,22 @@
 """A run, live."""
 
+import base64
 import io
 import threading
 import time
 from datetime import timedelta
+from typing import Any
 
-import ipywidgets as widgets
 import pandas as pd
+from markupsafe import Markup
 from matplotlib import rcParams
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 
 from workbench.train import Run
 from workbench.views.curves import FIGURE_SIZE, draw_run
-from workbench.views.markup import join, tag
+from workbench.views.markup import asset, button, div, heading, join, span, tag
+from workbench.views.page import STYLE, Page
 
 _FIGURES = {
     "loss": "loss <b>{:.3f}</b>",
@@ -22,90 +25,114 @@ _FIGURES = {
     "memory_gb": "<b>{:.2f}</b> GB a rank",
     "utilisation": "MFU <b>{:.0%}</b>",
 }
-_BAR_STYLES = {"finished": "success", "failed": "danger", "killed": "danger", "stopped": "warning"}
-# The curves are a picture, drawn without knowing the page's theme. This turns its white into JupyterLab's dark gray.
-_DARK_THEME = """<style>
-body:is([data-jp-theme-light="false"], .vscode-dark) .wb-light-picture { filter: invert(0.933) hue-rotate(180deg) }
-</style>"""
+_STILL_SECONDS = 30  # How often the static rendering of a live run is replaced.
 
 
-class Dashboard(widgets.VBox):
+class Dashboard(Page):
     """It follows the run until that ends. ``refresh()`` reads the run's folder again at any time."""
+
+    _style = STYLE + asset("dashboard.css")
+    _remedy = "A run ends with its kernel, unless it is detached. Run the cells above and this one again to go on."
 
     def __init__(self, run: Run) -> None:
         self.run = run
-        self.bar = widgets.IntProgress(layout={"width": "220px"})
-        self.status = widgets.HTML(layout={"flex": "1", "margin": "0 12px"})
-        self.stop_button = widgets.Button(description="Stop", icon="stop", tooltip="Save this step, and stop")
-        self.figures, self.message = widgets.HTML(), widgets.HTML()
-        self.curves = widgets.Image(format="png", layout={"width": "100%"})
-        header = widgets.HBox([self.bar, self.status, self.stop_button], layout={"align_items": "center"})
-        if min(to_rgb(rcParams["figure.facecolor"])) > 0.5:
-            self.curves.add_class("wb-light-picture")
-        style = widgets.HTML(_DARK_THEME, layout={"display": "none"})
-        super().__init__([header, self.figures, self.message, self.curves, style], layout={"max_width": "960px"})
-        self.add_class("wb-dashboard")
-        self.stop_button.on_click(lambda _: self._stop())
-        self._stopping = False
-        self._drawn: object = None
-        self._next_drawing = 0.0
-        self._lock = threading.Lock()
-        if self.refresh():
-            threading.Thread(target=self._follow, daemon=True).start()
+        self._running = self._following = False
+        self._measured: object = None
+        self._curves, self._next_curves = "", 0.0
+        self._stills: list[Any] = []
+        super().__init__()
+        self._past_cells = self._twin = self.model_id
+        self.follow(run)
 
     def __repr__(self) -> str:
         return "Dashboard(run.plot() draws the same curves without a kernel)"
 
-    def _follow(self) -> None:
-        while self.comm is not None and threading.main_thread().is_alive() and self.refresh():
+    def follow(self, run: Run) -> None:
+        """Show ``run``, which has been started in the same folder."""
+        with self._lock:
+            self.run = run
+            if self._read() and not self._following:
+                self._following = True
+                threading.Thread(target=self._keep_reading, daemon=True).start()
+
+    def _keep_reading(self) -> None:
+        next_still = time.monotonic() + _STILL_SECONDS
+        while self.comm is not None and threading.main_thread().is_alive():
+            with self._lock:
+                self._following = self._read()
+                if not self._following or time.monotonic() > next_still:
+                    self._replace_stills()
+                    next_still = time.monotonic() + _STILL_SECONDS
+                if not self._following:
+                    return
             time.sleep(0.5)
 
-    def _stop(self) -> None:
-        try:
-            self.run.stop(wait=False)
-        except Exception as error:
-            self._say(str(error))
-        else:
-            self._stopping = self.stop_button.disabled = True
-
-    def _say(self, text: str | None) -> None:
-        style = "color:var(--jp-error-color1,#c00);white-space:pre-wrap;line-height:1.3;max-height:18em;overflow:auto"
-        self.message.value = tag("pre", text, style=style) if text else ""
+    def _read(self) -> bool:
+        with self._lock:
+            self._draw()
+            return self._running
 
     def refresh(self) -> bool:
         """Read the run's folder again, and return whether the run is still going."""
-        with self._lock:
-            try:
-                return self._show()
-            except Exception as error:  # The folder may have been moved or replaced.
-                self._say(str(error))
-                return False
-
-    def _show(self) -> bool:
-        run = self.run
-        running, state, step, steps, left = run.running, run.state, run.step, run.config.train_steps, run.seconds_left
-        self._stopping &= running
-        self.bar.max, self.bar.value, self.bar.bar_style = steps, step, _BAR_STYLES.get(state, "")
-        parts = [tag("b", "stopping" if self._stopping else state), f"step {step:,} of {steps:,}"]
-        if left is not None:
-            parts.append(f"{timedelta(seconds=round(left))} left")
-        self.status.value = join(parts, " · ")
-        self.stop_button.disabled = self._stopping or not running
-        self._say(run.error)
-        if not running or time.monotonic() > self._next_drawing:
-            began = time.thread_time()
-            self._draw(run.metrics)
-            # Drawing should not take the workers' cores.
-            self._next_drawing = time.monotonic() + max(1.0, 8 * (time.thread_time() - began))
+        running = self._read()
+        self._replace_stills()
         return running
 
-    def _draw(self, metrics: pd.DataFrame) -> None:
-        if self._drawn == (drawn := (len(metrics), metrics.loss.sum())):
+    def _display_still(self) -> None:
+        from IPython.display import display
+
+        self._stills.append(display(self._still(), raw=True, display_id=True))
+
+    def _replace_stills(self) -> None:
+        for handle in filter(None, self._stills):
+            handle.update(self._still(), raw=True)
+
+    def _on_stop(self, _value: None) -> None:
+        self.run.stop(wait=False)
+
+    def _on_key(self, key: str) -> None:
+        """There is nothing to step through."""
+
+    def _toolbar(self) -> str:
+        return ""
+
+    def _body(self) -> str:
+        try:
+            shown = self._progress()
+        except Exception as error:  # The folder may have been moved or replaced.
+            self._running, shown = False, div("wb-error", error)
+        return div("wb-dashboard", shown, self._curves)
+
+    def _progress(self) -> str:
+        run = self.run
+        running, state, step, steps, left = run.running, run.state, run.step, run.config.train_steps, run.seconds_left
+        stopping = running and run.folder.stop_file.exists()
+        words = [tag("b", "stopping" if stopping else state)]
+        if left is not None:
+            words.append(tag("span", f"{timedelta(seconds=round(left))} left"))
+        # What a live run is doing is true only now, so it is hidden from a page that has lost its kernel.
+        now = span("wb-now wb-live-only" if running else None, join(words, " · "), " ·")
+        then = span("wb-static-only", "not finished when this was drawn ·") if running else ""
+        stop = button("Stop", "stop", title="Save this step, and stop", data_idle=stopping or not running)
+        place = tag("progress", value=step, max=steps), now, then, span(None, f"step {step:,} of {steps:,}")
+        if not running or time.monotonic() > self._next_curves:
+            began = time.thread_time()
+            self._draw_curves(run.metrics)
+            # Drawing should not take the workers' cores.
+            self._next_curves = time.monotonic() + max(1.0, 8 * (time.thread_time() - began))
+        self._running, failure = running, run.error
+        return join([heading(*place, span("wb-push wb-live-only", stop)), div("wb-error", failure) if failure else ""])
+
+    def _draw_curves(self, metrics: pd.DataFrame) -> None:
+        if self._measured == (measured := (len(metrics), metrics.loss.sum())):
             return
-        self._drawn = drawn
+        self._measured = measured
         known = {name: values.iloc[-1] for name in _FIGURES if len(values := metrics[name].dropna())}
-        self.figures.value = " · ".join(_FIGURES[name].format(value) for name, value in known.items())
+        figures = join((Markup(_FIGURES[name].format(value)) for name, value in known.items()), " · ")
         figure, picture = Figure(FIGURE_SIZE, layout="constrained"), io.BytesIO()
         draw_run(figure, metrics)
         figure.savefig(picture, format="png", dpi=110)
-        self.curves.value = picture.getvalue()
+        light = "wb-light-picture" * (min(to_rgb(rcParams["figure.facecolor"])) > 0.5)
+        data = base64.b64encode(picture.getvalue()).decode()  # It needs no escaping, whose cache would keep it.
+        image = Markup(f'<img class="{light}" alt="Training curves" src="data:image/png;base64,{data}">')
+        self._curves = div(None, figures) + image

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from workbench.database import Sample
 from workbench.database.retrieved import plain_text
 from workbench.errors import InvalidValue, check_id, check_int
 from workbench.inference.evaluation import Evaluation
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
     from workbench.inspector import RetroInspector
 
 _RANKED_CHUNKS, _RANKED_PROMPTS = 1000, 48
-_RESULTS = 4
+_RESULTS, _DEEPEST_SEARCH = 4, 2000
 
 
 class ExplainBrowser(NeighborBrowser):
@@ -36,7 +37,7 @@ class ExplainBrowser(NeighborBrowser):
     and set as in the neighbor browser, and so is ``template`` for a model that is not a Retro.
     """
 
-    _css = _style = STYLE + markup.asset("explain.css")
+    _style = STYLE + markup.asset("explain.css")
     template = State()
     _edits = State({})  # (data_key, sample_id) -> edits. It is replaced, never changed in place.
     _editing = State()  # The place of the neighbor whose editor is open.
@@ -145,7 +146,7 @@ class ExplainBrowser(NeighborBrowser):
         self._editing = None if value is None else self._place(int(value))
 
     def _on_edit(self, value: list[str]) -> None:
-        self.edit(int(value[0]), value[1])
+        self.edit(int(value[0].split(" ")[-1]), value[1])
 
     def _on_swap(self, value: str) -> None:
         self.swap(*map(int, value.split()))
@@ -154,7 +155,7 @@ class ExplainBrowser(NeighborBrowser):
     def _on_others(self, _value: None) -> None:
         sample = self._explanation().sample
         text = plain_text(self._database, sample.tokens[self.chunk_id], sample.mask[self.chunk_id])
-        self.query = " ".join(text.split())
+        self.query = " ".join(text.strip("\ufffd").split())
 
     def _on_template(self, value: str) -> None:
         self.template = value.replace("\\n", "\n")
@@ -178,6 +179,11 @@ class ExplainBrowser(NeighborBrowser):
         table = explanation.leave_one_out(self.chunk_id)
         cards = join(self._neighbor_card(explanation, number, row) for number, row in enumerate(table.itertuples()))
         asked = div("wb-card wb-asked", div("wb-pair", *(self._focus(explanation, side) for side in (0, 1))))
+        if self._wanted >= 0 and all(slot.chunk != self._wanted for slot in explanation.slots[self.chunk_id]):
+            sample, at = explanation.sample, self.chunk_id
+            chunk = sample.tokens[at : at + 2], sample.mask[at : at + 2], sample.neighbors[at], sample.scores[at]
+            unread = Comparison(self._database, *chunk, self.min_run, 0, wanted=self._wanted)
+            cards += heading(note("The model does not read this one:")) + self._cards(unread, sample)
         prompt = self._prompt(explanation) if self._in_context else ""
         results = self._candidates(explanation) if self.query.strip() else ""
         return self._whole_sample(explanation) + asked + shading.legend() + prompt + cards + results
@@ -187,6 +193,7 @@ class ExplainBrowser(NeighborBrowser):
             span(
                 "wb-here" if chunk == self.chunk_id + 1 else None,
                 shading.shaded_chunk(explanation, chunk, pointable=chunk == self.chunk_id + 1),
+                self._chunk_flag(explanation.sample, chunk),
                 data_action="chunk",
                 data_value=max(chunk - 1, 0),
             )
@@ -229,11 +236,11 @@ class ExplainBrowser(NeighborBrowser):
         slot = explanation.slots[self.chunk_id][number]
         changed, editing = slot.state not in ("retrieved", "missing"), self._editing == self._place(number)
         present = explanation.neighbors.mask[self.chunk_id, number].any()
-        actions = [
-            button("Apply", "editor") if editing else button("Edit", "editor", number),
-            button("Swap", "others", title="Search for another neighbor"),
-            button("Drop", "drop", number) if present else "",
+        actions = [  # Restore comes first, so that the others keep their places at the right edge.
             button("Restore", "restore", number) if changed else "",
+            button("Edit", "editor", number),
+            button("Swap", "others", title="Search for another neighbor"),
+            markup.toggle("Drop", "drop", number, not present) if present or changed else "",
         ]
         worth = "" if np.isnan(row.gain) else shading.gain_pill(f"without it {row.gain:+.2f}", row.gain, "wb-worth")
         overlap = span("wb-pill", f"next overlap {row.next_overlap}") if present else ""
@@ -245,8 +252,12 @@ class ExplainBrowser(NeighborBrowser):
             span("wb-push", worth, overlap, span("wb-group wb-live-only", *actions)),
         )
         if editing:
-            label = f"Neighbor {number + 1}"
-            body = markup.text_area(row.text, rows=5, data_action="edit", data_key=number, aria_label=label)
+            key, label = " ".join(map(str, self._editing)), f"Neighbor {number + 1}"
+            body = markup.text_area(
+                row.text.strip("\ufffd"), rows=5, data_action="edit", data_key=key, aria_label=label
+            )
+            apply, cancel = button("Apply", "apply", data_applies=True), button("Cancel", "editor", data_cancels=True)
+            body += div("wb-group wb-live-only", apply, cancel, note("Ctrl+Enter applies, and Escape cancels."))
         elif present:
             body = shading.attended_neighbor(explanation, self.chunk_id, number, self.min_run)
         else:
@@ -254,16 +265,28 @@ class ExplainBrowser(NeighborBrowser):
         marking = self._marking(explanation.sample, slot.chunk) if slot.chunk >= 0 else ""
         return div("wb-card wb-read", head, div("wb-padded", body), marking)
 
+    def _others(self, sample: Sample, read: list[int]) -> tuple[np.ndarray, np.ndarray]:
+        """The search's ids and scores, with -1 for what is read already and for the sample's own documents."""
+        own: Any = self._split.doc_ids(sample) if self.data_key == "train" else []
+        depth = 4 * (_RESULTS + len(read))
+        while True:
+            scores, ids = (rows[0] for rows in self._search(self.query, min(depth, len(self._database))))
+            found = self._database.chunks(ids)
+            barred = np.isin(ids, read) | ((found.dataset == sample.dataset) & np.isin(found.document, own))
+            if (~barred).sum() >= _RESULTS or depth >= min(len(self._database), _DEEPEST_SEARCH):
+                return np.where(barred, -1, ids), scores
+            depth *= 4
+
     def _candidates(self, explanation: Explanation) -> str:
         read = [slot.chunk for slot in explanation.slots[self.chunk_id]]
-        scores, ids = self._search(self.query, min(_RESULTS + len(read), len(self._database)))
         sample, pair = explanation.sample, slice(self.chunk_id, self.chunk_id + 2)
-        chunk = sample.tokens[pair], sample.mask[pair], np.where(np.isin(ids[0], read), -1, ids[0]), scores[0]
+        chunk = sample.tokens[pair], sample.mask[pair], *self._others(sample, read)
         comparison, cards = Comparison(self._database, *chunk, self.min_run, _RESULTS), []
         for place, result in enumerate(comparison.shown):
             swaps = (button(f"Swap in for #{number + 1}", "swap", f"{number} {result}") for number in range(len(read)))
             footer = div("wb-swap wb-live-only", *swaps)
-            cards.append(comparison.card(place, opened=result == self.opened, footer=footer))
+            marked = self._neighbor_flags(result)
+            cards.append(comparison.card(place, opened=result == self.opened, footer=footer, flags=marked))
         close = button("Close", "search", class_="wb-push wb-live-only")
         head = heading(tag("b", "Search results"), "" if cards else note("No other chunk matches."), close)
         return div("wb-banner", head) + join(cards)

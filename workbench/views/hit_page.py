@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from workbench.database.exact import Found
-from workbench.errors import WorkbenchError, check_id
+from workbench.errors import Damaged, NotFound, WorkbenchError, check_id
 from workbench.views import excerpts
 from workbench.views.markup import button, caption, div, heading, join, note, pill, span
 from workbench.views.page import State
-from workbench.views.sample_page import SamplePage
+from workbench.views.sample_page import SamplePage, flags
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -53,11 +54,14 @@ class HitPage(SamplePage):
         self._listed = min(4 * self._listed, self._listed + 100)
 
     def _hit_heading(self, found: Found, *more: str) -> str:
-        place = "in no sample"
-        if found.position is not None:
-            place = f"sample {found.sample_id}, chunk {found.position // self._database.chunk_length}"
-        source = excerpts.hit_source(found.hit, len(self._database.split(found.data_key).datasets) > 1)
-        return heading(pill(found.data_key), source, span("wb-push", note(place), *more))
+        split, place, marked = self._database.split(found.data_key), "in no sample", ""
+        if found.sample_id is not None and found.position is not None:
+            chunk_id = found.position // self._database.chunk_length
+            place = f"sample {found.sample_id}, chunk {chunk_id}"
+            with suppress(Damaged, NotFound):  # The sample says so itself when it is opened.
+                marked = flags(self._chunk_marks(split, split.sample(found.sample_id), chunk_id)) if self._marks else ""
+        source = excerpts.hit_source(found.hit, len(split.datasets) > 1)
+        return heading(pill(found.data_key), source, marked, span("wb-push", note(place), *more))
 
     def _exact_hits(self) -> str:
         try:

@@ -1,6 +1,7 @@
 """HTML from parts. This is the one place that escapes: a plain ``str`` is text, and only ``Markup`` is HTML."""
 
 import functools
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,11 @@ def text(value: object) -> Markup:
 @functools.lru_cache(4096)  # A page repeats a few hundred tokens and attributes many times.
 def _escaped(value: str) -> Markup:
     return escape(value.translate(_CONTROLS))
+
+
+def uncut(value: str) -> str:
+    """Text that was decoded from a run of tokens, with an ellipsis where the run begins or ends within a character."""
+    return re.sub(r"\A\ufffd+|\ufffd+\Z", "…", value)
 
 
 def join(parts: Iterable[object], separator: str = "") -> Markup:
@@ -81,13 +87,25 @@ def group(*parts: str, joined: bool = False) -> str:
     return span("wb-group wb-joined" if joined else "wb-group", *parts)
 
 
+def span_of(count: int, first: int = 0) -> str:
+    """The numbers that a box takes."""
+    return f"of {first}–{first + count - 1:,}"
+
+
 def stepper(
-    label: str, action: str, value: int, count: int, *more: str, back: str = "Previous", on: str = "Next"
+    label: str,
+    action: str,
+    value: int,
+    count: int,
+    *more: str,
+    first: int = 0,
+    back: str = "Previous",
+    on: str = "Next",
 ) -> str:
-    """A number to type, between two buttons that send the action ``step``."""
+    """One of ``count`` numbers to type, between two buttons that send the action ``step``."""
     return group(
         button("‹", "step", -1, title=f"{back} (up arrow)", aria_label=back),
-        number_box(label, action, value, f"of {count:,}"),
+        number_box(label, action, value, span_of(count, first)),
         button("›", "step", 1, title=f"{on} (down arrow)", aria_label=on),
         *more,
     )

@@ -15,7 +15,21 @@ from workbench.database.retrieved import plain_text, retrieve
 from workbench.errors import Damaged, NotFound, WorkbenchError, check_choice, check_int
 from workbench.views.excerpts import side_by_side
 from workbench.views.hit_page import HitPage
-from workbench.views.markup import button, caption, choice, div, group, heading, join, note, number_box, tag, title
+from workbench.views.markup import (
+    button,
+    caption,
+    choice,
+    div,
+    group,
+    heading,
+    join,
+    note,
+    number_box,
+    span,
+    tag,
+    title,
+    uncut,
+)
 from workbench.views.page import State, sets
 from workbench.views.passages import Comparison, chunk_source, column, legend, passage, source_heading
 
@@ -79,7 +93,10 @@ class NeighborBrowser(HitPage):
             table, order = self._retro.neighbors(self.sample_id, self.chunk_id, self.data_key), self.sort_by
         if self.sort_by != "score":
             table = table.sort_values(order, ascending=False, kind="stable", ignore_index=True)
-        return table.head(self.num_neighbors if self._searching or not isinstance(self._passages, Passages) else 0)
+        if self._searching:
+            return table.head(self.num_neighbors)
+        shown = (np.arange(len(table)) < self.num_neighbors) | (table["chunk"] == self._wanted)
+        return table.head(0) if isinstance(self._passages, Passages) else table[shown].reset_index(drop=True)
 
     def _on_ranked(self, _value: None) -> None:
         table = self._retro.overlaps(self.data_key)
@@ -129,9 +146,10 @@ class NeighborBrowser(HitPage):
         """The selected chunk beside its neighbors in ``database``, and their cards."""
         at, pair = self.chunk_id, slice(self.chunk_id, self.chunk_id + 2)
         chunk = sample.tokens[pair], sample.mask[pair], sample.neighbors[at], sample.scores[at]
-        comparison = Comparison(database, *chunk, self.min_run, self.num_neighbors, self.sort_by)
+        wanted, before = self._wanted if database is self._database else -1, sample.tokens[:at][sample.mask[:at]]
+        comparison = Comparison(database, *chunk, self.min_run, self.num_neighbors, self.sort_by, wanted, before)
         cards, slots = self._cards(comparison, sample), min(self.num_neighbors, database.num_neighbors)
-        if (missing := slots - len(comparison.shown)) > 0:
+        if (missing := slots - int((sample.neighbors[at] >= 0).sum())) > 0:
             message = f"{missing} of {slots} neighbors missing: no more were found outside this sample's documents."
             cards += div("wb-card wb-missing", note(message))
         return comparison, cards
@@ -151,10 +169,11 @@ class NeighborBrowser(HitPage):
         cells = []
         for index, overlap in enumerate(overlaps):
             empty, first = not mask[index].any(), index > 0 and sample.documents[index] != sample.documents[index - 1]
+            start = uncut(plain_text(self._database, tokens[index, :24], mask[index, :24]))
             cell = div(
                 "wb-cell" + (" wb-empty" if empty else " wb-first" if first else ""),
-                tag("div", note(index), " ", tag("b", "" if empty else str(overlap))),
-                tag("div", "padding" if empty else plain_text(self._database, tokens[index, :24], mask[index, :24])),
+                tag("div", note(index), " ", self._chunk_flag(sample, index), tag("b", "" if empty else str(overlap))),
+                tag("div", "padding" if empty else start),
                 style=f"--shade:{overlap / max(1, mask[index].sum()):.2f}",
                 data_action="chunk",
                 data_value=index,
@@ -165,6 +184,12 @@ class NeighborBrowser(HitPage):
         remark = f"Chunks are shaded by the longest run of tokens shared with their first {count} neighbors."
         strip = div("wb-strip wb-long" if len(cells) > 16 else "wb-strip", *cells)
         return caption(f"{self.data_key.capitalize()} sample {self.sample_id}", remark) + strip
+
+    def _chunk_flag(self, sample: Sample, chunk_id: int) -> str:
+        """How many of a chunk's neighbors are marked."""
+        marks = self._chunk_marks(self._split, sample, chunk_id) if sample.mask[chunk_id].any() else []
+        labels = ", ".join(mark["label"] or "comment" for mark in marks)
+        return span("wb-flag", f"⚑ {len(marks)}", title=f"Marked: {labels}") if marks else ""
 
     def _side(self, sample: Sample, side: int, marked: str) -> str:
         at = self.chunk_id + side
@@ -195,8 +220,14 @@ class NeighborBrowser(HitPage):
         return join([top, self._exact_hits(), caption("Nearest chunks", "of the database"), nearest])
 
     def _cards(self, comparison: Comparison, sample: Sample | None = None) -> str:
+        """Beside a ``sample`` the cards can be marked. Without one they show the marks that they have elsewhere."""
         return join(
-            comparison.card(place, opened=chunk == self.opened, footer=self._marking(sample, chunk))
+            comparison.card(
+                place,
+                opened=chunk == self.opened,
+                footer=self._marking(sample, chunk),
+                flags=self._neighbor_flags(chunk) if sample is None else "",
+            )
             for place, chunk in enumerate(comparison.shown)
         )
 

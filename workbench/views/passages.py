@@ -6,24 +6,39 @@ import itertools
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from workbench.corpus import Tokenizer
 from workbench.database import ChunkDatabase, Split
 from workbench.database.overlap import shared_tokens
 from workbench.database.retrieved import retrieve
-from workbench.views.markup import button, div, heading, join, note, span, tag, title
+from workbench.views.markup import button, div, heading, join, note, span, tag, title, uncut
 
 END = span("wb-end", "end", title="end of document")
 _BREAK = span("wb-break", "↵")
 _MARKS = (None, "wb-q", "wb-n", "wb-q wb-n")  # Shared with nothing, the query, the next chunk, or both.
 _CONTEXT_CHUNKS = 12
+_CHARACTER_BYTES = 4
 
 
-def token_texts(database: ChunkDatabase, tokens: np.ndarray, mask: np.ndarray, *, flowing: bool = True) -> list[str]:
+def token_pieces(tokenizer: Tokenizer, tokens: Any, before: Any = ()) -> list[str]:
+    """The text of each token. ``before`` are the tokens that lead up to them, in which a character may have begun."""
+    lead = list(before[-_CHARACTER_BYTES:])
+    pieces = tokenizer.pieces([*lead, *np.asarray(tokens).tolist()])[len(lead) :]
+    if written := [index for index, piece in enumerate(pieces) if piece]:
+        for edge in (written[0], written[-1]):
+            pieces[edge] = uncut(pieces[edge])
+    return pieces
+
+
+def token_texts(
+    database: ChunkDatabase, tokens: np.ndarray, mask: np.ndarray, *, flowing: bool = True, before: Any = ()
+) -> list[str]:
     """The text or HTML of each real token. With ``flowing``, a line break becomes a sign, which keeps cards short."""
     real = tokens[mask]
-    pieces = database.tokenizer.pieces(real)
+    pieces = token_pieces(database.tokenizer, real, before)
     if flowing:
         pieces = [join(re.split(r"\s*\n\s*", piece), _BREAK + " ") if "\n" in piece else piece for piece in pieces]
     for index in np.flatnonzero(real == database.end_token):
@@ -75,7 +90,10 @@ def chunk_source(database: ChunkDatabase, chunk: int) -> str:
 
 @dataclass
 class Comparison:
-    """A query beside the first ``count`` of its neighbors ``ids``, in the order ``sort_by``."""
+    """A query beside the first ``count`` of its neighbors ``ids``, in the order ``sort_by``.
+
+    The database chunk ``wanted`` is shown too, whatever its rank, and even if it is no neighbor.
+    """
 
     database: ChunkDatabase
     tokens: np.ndarray  # (side, token): side 0 is the query, and side 1 the chunk after it, if there is one
@@ -85,15 +103,22 @@ class Comparison:
     min_run: int
     count: int
     sort_by: str = "score"
+    wanted: int = -1
+    before: Any = ()  # The tokens that lead up to the query.
 
     def __post_init__(self) -> None:
+        self.stored = len(self.ids)
+        if self.wanted >= 0 and self.wanted not in self.ids:
+            self.ids, self.scores = np.append(self.ids, self.wanted), np.append(self.scores, np.nan)
         self.found, sides = retrieve(self.database, self.ids), list(zip(self.tokens, self.mask, strict=True))
         self.overlaps = [self.found.overlap(*side) for side in sides]
-        ranks = np.flatnonzero(self.ids >= 0)
+        ranks = np.flatnonzero(self.ids[: self.stored] >= 0)
         if self.sort_by != "score":
             overlap = self.overlaps[-1 if self.sort_by == "next_overlap" else 0]
             ranks = ranks[np.argsort(-overlap[ranks], kind="stable")]
         self.ranks = ranks[: self.count]
+        if self.wanted >= 0 and self.wanted not in self.ids[self.ranks]:
+            self.ranks = np.append(self.ranks, np.argmax(self.ids == self.wanted))
         self.shown: list[int] = self.ids[self.ranks].tolist()
         others = self.found.tokens[self.ranks], self.found.mask[self.ranks]
         self.shared = [shared_tokens(*side, *others, self.min_run) for side in sides]
@@ -104,10 +129,11 @@ class Comparison:
         shared = np.concatenate([part.shared[side][0][:, mask] for part in (self, *others)])
         ids = np.array([chunk for part in (self, *others) for chunk in part.shown])
         lit_by = [" ".join(map(str, ids[lit])) for lit in shared.T]  # Pointing at a neighbor lights its runs.
-        pieces = token_texts(self.database, self.tokens[side], mask)
+        before = self.tokens[0][self.mask[0]] if side else self.before
+        pieces = token_texts(self.database, self.tokens[side], mask, before=before)
         return passage(pieces, np.where(shared.any(0), side + 1, 0), lit_by)
 
-    def card(self, place: int, *, opened: bool, footer: str = "") -> str:
+    def card(self, place: int, *, opened: bool, footer: str = "", flags: str = "") -> str:
         """The neighbor ``shown[place]``: beside its continuation, or within its document if it is ``opened``."""
         database, found, rank, chunk = self.database, self.found, int(self.ranks[place]), self.shown[place]
         marks = np.sum([shared[1][place] * (side + 1) for side, shared in enumerate(self.shared)], 0)[found.mask[rank]]
@@ -116,12 +142,13 @@ class Comparison:
         for overlap, label, kind in zip(self.overlaps, ("overlap", "next"), ("wb-q", "wb-n"), strict=False):
             tint = f" {kind}" if overlap[rank] >= self.min_run else ""
             pills.append(span(f"wb-pill{tint}", f"{label} {overlap[rank]}", title="longest shared run"))
-        verb = "Close" if opened else "Open"
-        opener = button(verb, "open", chunk, class_="wb-live-only", title="Read it within its document")
+        verb, wish = ("Close", None) if opened else ("Open", chunk)
+        opener = button(verb, "open", wish, class_="wb-live-only", title="Read it within its document")
         source = source_heading(database.train, found.dataset[rank], found.document[rank]), note(f"· chunk {chunk}")
-        head = heading(note(f"#{rank + 1}"), *source, span("wb-push", join(pills, " "), opener))
+        number = f"#{rank + 1}" if rank < self.stored else "Not a stored neighbor:"
+        head = heading(note(number), *source, flags, span("wb-push", join(pills, " "), opener))
         body = self._in_document(chunk, passage(pieces, marks)) if opened else self._two_columns(rank, pieces, marks)
-        return div("wb-card wb-neighbor", head, body, footer, data_lights=chunk)
+        return div("wb-card wb-neighbor" + " wb-wanted" * (chunk == self.wanted), head, body, footer, data_lights=chunk)
 
     def _plain(self, ids: np.ndarray, *, flowing: bool) -> str:
         chunks = self.database.chunks(ids)
@@ -140,10 +167,11 @@ class Comparison:
         document = self.database.document_chunks(chunk)
         after = chunk + self.found.chunks.shape[-1]
         start, end = max(document.start, chunk - _CONTEXT_CHUNKS), min(document.stop, after + _CONTEXT_CHUNKS)
+        earlier = note(f"… {start - document.start:,} earlier chunks") if start > document.start else ""
         return div(
             "wb-scroll wb-padded wb-document",
-            note(f"… {start - document.start:,} earlier chunks") if start > document.start else "",
-            self._plain(np.arange(start, chunk), flowing=False),
+            div("wb-live-only", earlier, self._plain(np.arange(start, chunk), flowing=False)),  # It needs scrolling.
+            span("wb-static-only", note(f"… {chunk - document.start:,} earlier chunks") * (chunk > document.start)),
             div("wb-here", text),
             self._plain(np.arange(after, end), flowing=False),
             note(f"… {document.stop - end:,} later chunks") if end < document.stop else "",

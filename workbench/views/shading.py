@@ -50,7 +50,8 @@ def seen_labels(explanation: Explanation, chunks: range) -> list[str]:
 def chunk_pieces(explanation: Explanation, chunk: int) -> list[str]:
     """The chunk's tokens as text. The chunk after the sample gives only its first token, the last target."""
     sample = explanation.sample
-    pieces = token_texts(explanation.reader.database, sample.tokens[chunk], sample.mask[chunk])
+    before = sample.tokens[:chunk][sample.mask[:chunk]]
+    pieces = token_texts(explanation.reader.database, sample.tokens[chunk], sample.mask[chunk], before=before)
     return pieces[:1] if chunk == len(sample.tokens) - 1 else pieces
 
 

@@ -40,7 +40,7 @@ def check_query(_page: Page, query: object) -> str:
 class SideBySide(Page):
     """Read or set ``left``, ``right``, ``k`` and ``query``. With an empty query it shows the labeled ``question``."""
 
-    _css = _style = STYLE
+    _style = STYLE
     left = State(None, lambda self, value: check_choice("left", value, self._labels))
     right = State(None, lambda self, value: check_choice("right", value, self._labels))
     k = State(5, lambda self, value: check_int("k", value))
@@ -97,7 +97,8 @@ class SideBySide(Page):
         for label, other in ((self.left, self.right), (self.right, self.left)):
             texts, ids = list(found[label].text), list(found[label].id)
             right = list(questions.are_right(self.question, texts, ids)) if questions else None
-            columns.append(self._column(label, found[label], other, list(found[other].text), right, query))
+            theirs = list(zip(found[other].id, found[other].text, strict=True)) if other != label else []
+            columns.append(self._column(label, found[label], other, theirs, right, query))
         return asked + div("wb-columns", *columns)
 
     def _found(self, label: str, query: str, questions: Questions | None) -> pd.DataFrame:
@@ -108,7 +109,7 @@ class SideBySide(Page):
         return found.loc[others].head(self.k)
 
     def _column(
-        self, label: str, found: pd.DataFrame, other: str, theirs: list[str], right: list[bool] | None, query: str
+        self, label: str, found: pd.DataFrame, other: str, theirs: list[Any], right: list[bool] | None, query: str
     ) -> str:
         verdict = ""
         if right is not None:
@@ -118,10 +119,11 @@ class SideBySide(Page):
         cards = [heading(title(label), note(verdict))]
         for place, block in enumerate(found.itertuples()):
             good = bool(right and right[place])
-            shared = pill(f"{other}: {theirs.index(block.text) + 1}") if block.text in theirs and other != label else ""
+            same = block.id, block.text  # Blocks may repeat a text, and two retrievers may number other blocks alike.
+            shared = pill(f"{other}: {theirs.index(same) + 1}") if same in theirs else ""
             marks = span("wb-push", pill("right", "wb-good") * good, shared, note(f"{block.score:.3g}"))
             top = heading(tag("b", f"{place + 1}."), title(block.title), note(f"id {block.id}"), marks)
-            twin = dict.fromkeys(("data_lights", "data_lit_by"), f"b{quote(str(block.id))}")
+            twin = dict.fromkeys(("data_lights", "data_lit_by"), f"b{quote(str(block.id))}" if shared else None)
             cards.append(div("wb-card" + " wb-right" * good, top, snippet(block.text, query), **twin))
         if found.empty:
             cards.append(div("wb-card wb-missing", note("Nothing was found.")))

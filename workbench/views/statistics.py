@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from workbench.analysis.survey import Survey, choose_samples
-from workbench.views.markup import bars, caption, div, join, note, tag
+from workbench.views.markup import bars, caption, div, join, note, tag, uncut
 from workbench.views.neighbor_browser import NeighborBrowser
 
 if TYPE_CHECKING:
@@ -45,20 +45,22 @@ class Statistics(NeighborBrowser):
         self.show_chunks(self.chunks[chosen], self._bar_label(split, int(index)))
 
     def _on_hub(self, value: str) -> None:
-        self.show_chunks(self.chunks[(self._ids == int(value)).any(1)], f"Chunks that retrieve chunk {value}")
+        chosen = self.chunks[(self._ids == int(value)).any(1)]
+        self.show_chunks(chosen.assign(neighbor_chunk=int(value)), f"Chunks that retrieve chunk {value}")
 
     def _on_source(self, value: str) -> None:
         row, column = map(int, value.split(" "))
         asking, source = self.sources.index[row], self.sources.columns[column]
         rows = np.flatnonzero(self.chunks["dataset"] == asking)[:5000]
-        rows = rows[(self._database.chunks(self._ids[rows]).dataset == column).any(1)]
-        self.show_chunks(self.chunks.iloc[rows], f"Chunks of {asking} that retrieve from {source}")
+        from_source = self._database.chunks(self._ids[rows]).dataset == column
+        chosen = self.chunks.iloc[rows].assign(neighbor_chunk=self._ids[rows, from_source.argmax(1)])
+        self.show_chunks(chosen[from_source.any(1)], f"Chunks of {asking} that retrieve from {source}")
 
     def _histogram(self, split: str) -> str:
         own = (self.chunks["data_key"] == split).to_numpy() & (self._bins >= 0)
         counts = np.bincount(self._bins[own], minlength=_BINS)
         labels = [self._bar_label(split, index) for index in range(_BINS)]
-        current = labels.index(self._tour[0]) if self._tour and self._tour[0] in labels else None
+        current = labels.index(self._tour.label) if self._at_stop and self._tour.label in labels else None
         tips = [f"{label}: {count:,}" for label, count in zip(labels, counts, strict=True)]
         chart = bars(counts, tips, ["0", "0.25", "0.5", "0.75", "1"], "bar", current, prefix=f"{split} ")
         remark = f"{own.sum():,} chunks · median {self.chunks['r'][own].median():.2f} · tallest bar {counts.max():,}"
@@ -92,8 +94,8 @@ class Statistics(NeighborBrowser):
     def _hubs(self) -> str:
         lines = []
         for row in self.most_retrieved.head(_HUBS_SHOWN).itertuples():
-            parts = tag("b", f"{row.retrieved:,}×"), note(row.title or f"chunk {row.chunk}"), row.text
-            lines.append(div("wb-line", join(parts, " "), data_action="hub", data_value=row.chunk, tabindex=0))
+            parts = tag("b", f"{row.retrieved:,}×"), note(row.title or f"chunk {row.chunk}"), uncut(row.text)
+            lines.append(div("wb-line", join(parts, " "), data_action="hub", data_value=row.chunk))
         return _panel("Most retrieved", f"among the first {self._k} neighbors", *lines)
 
     def _overview(self) -> str:

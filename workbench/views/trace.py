@@ -24,7 +24,8 @@ class TraceBrowser(Page):
     The arrow keys change the span.
     """
 
-    _css = _style = STYLE + asset("trace.css")
+    _style = STYLE + asset("trace.css")
+    _subject = ("span",)
     span = State(None, lambda self, value: check_id("span", value, len(self._rows)))
     source = State(0, lambda self, value: check_id("source", value, len(self._trace.sources[self.span or 0])))
 
@@ -60,7 +61,7 @@ class TraceBrowser(Page):
                 continue
             number = max(inside, key=lambda each: (each == self.span, rows[each]["tokens"]))
             current = "true" if number == self.span else None
-            action = {"data_action": "span", "data_value": number, "aria_current": current, "tabindex": 0}
+            action = {"data_action": "span", "data_value": number, "aria_current": current}
             parts.append(
                 span(
                     "wb-traced wb-here" if current else "wb-traced",
