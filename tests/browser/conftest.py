@@ -14,10 +14,13 @@ import subprocess
 import sys
 import time
 import uuid
+from contextlib import contextmanager
 from pathlib import Path
 
 import nbformat
 import pytest
+
+from tests.support import wait_for
 
 KERNEL = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
 SETTINGS = {
@@ -41,13 +44,20 @@ class Lab:
             cells = [nbformat.v4.new_code_cell(code) for code in notebook]
             kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
             nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), self.root / name)
-        self.page.goto(f"{self._url}lab/workspaces/{name[:8]}/tree/{name}?token={self._token}")
+        return self.visit(name)
+
+    def visit(self, name):
+        """Open a notebook that lies under the server's root."""
+        self.page.goto(f"{self._url}lab/workspaces/{uuid.uuid4().hex[:8]}/tree/{name}?token={self._token}")
         self.page.wait_for_function(f"{KERNEL}?.connectionStatus === 'connected' && {KERNEL}.status === 'idle'")
         self.page.evaluate("jupyterapp.shell.collapseLeft()")
         return self.page
 
     def run(self, notebook):
         self.open(notebook)
+        return self.run_all()
+
+    def run_all(self):
         self.page.evaluate("jupyterapp.commands.execute('notebook:run-all-cells').then(() => null)")
         assert self.page.locator("[data-mime-type='application/vnd.jupyter.error']").all_inner_texts() == []
         return self.page
@@ -65,6 +75,38 @@ class Lab:
             }}""",
             "\n".join([*statements, f"print({last})"]),
         )
+
+    def start_cell(self, number):
+        """Run a cell of the notebook, without waiting for it."""
+        self.page.evaluate(
+            """(number) => {
+                jupyterapp.shell.currentWidget.content.activeCellIndex = number;
+                jupyterapp.commands.execute("notebook:run-cell");
+            }""",
+            number,
+        )
+
+    @contextmanager
+    def busy(self):
+        """The kernel runs a cell for as long as this block lasts."""
+        flag = self.root / uuid.uuid4().hex
+        code = (
+            f"import os, time\nopen({str(flag)!r}, 'w').close()\nwhile os.path.exists({str(flag)!r}): time.sleep(0.01)"
+        )
+        self.page.evaluate(f"(code) => {{ {KERNEL}.requestExecute({{code}}) }}", code)
+        wait_for(flag.exists)
+        try:
+            yield
+        finally:
+            flag.unlink()
+
+    def settle(self):
+        """Wait until the kernel has answered all that was sent, and the pages show it."""
+        self.evaluate("0")
+        self.page.wait_for_function("!document.querySelector('.wb-live[aria-busy=true]')")
+
+    def restart(self):
+        self.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel().then(() => null)")
 
     def theme(self, name):
         theme = f"JupyterLab {name.capitalize()}"
@@ -115,7 +157,7 @@ def lab_server(chromium, tmp_path_factory):
 def browser(chromium):
     from playwright.sync_api import expect, sync_playwright
 
-    expect.set_options(timeout=60_000)
+    expect.set_options(timeout=int(os.environ.get("H19", 60_000)))
     quiet = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
     with sync_playwright() as playwright:
         launched = playwright.chromium.launch(executable_path=chromium, args=quiet)
@@ -123,18 +165,23 @@ def browser(chromium):
         launched.close()
 
 
-@pytest.fixture
-def page(browser):
+@contextmanager
+def local_page(browser):
     """A page that can load nothing but local files and loopback."""
     context = browser.new_context(viewport={"width": 1240, "height": 1500})
     context.set_default_timeout(90_000)
     context.route(lambda url: not url.startswith(("http://127.0.0.1", "file:")), lambda route: route.abort())
-    yield context.new_page()
+    yield (page := context.new_page())
+    page.evaluate("window.jupyterapp?.serviceManager.sessions.shutdownAll()")
     context.close()
 
 
 @pytest.fixture
+def page(browser):
+    with local_page(browser) as opened:
+        yield opened
+
+
+@pytest.fixture
 def lab(lab_server, page):
-    session = Lab(lab_server, page)
-    yield session
-    page.evaluate("window.jupyterapp?.serviceManager.sessions.shutdownAll()")
+    return Lab(lab_server, page)

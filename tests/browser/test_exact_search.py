@@ -111,3 +111,22 @@ def test_a_span_opens_its_source_and_a_leak_both_documents(lab, sample_corpus, t
     saved = page.context.new_page()  # Without a kernel nothing scrolls, and the match must still be in sight.
     saved.goto(retro.index_text()["train"].trace(quoted).browse().save_html(tmp_path / "trace.html").as_uri())
     assert is_scrolled_to(saved.locator("mark"))
+
+
+def test_a_saved_page_shows_the_opened_hit_and_the_opened_neighbor(page, sample_corpus, tmp_path):
+    texts = texts_of(sample_corpus)
+    long = "\n".join([*texts[:12], "Zebras never swim here.", *texts[12:20]])
+    records = [{"text": text} for text in (long, texts[11] + " Once more.")]
+    train = wb.Corpus.build(records, tmp_path / "train", sample_corpus.tokenizer, 1)
+    retro = wb.build_retro(
+        train, tmp_path / "retro", 64, 128, index="bm25", num_neighbors=2, valid=sample_corpus, drop_leaks=False
+    )
+    view = retro.browse()
+    view.query = "Zebras never swim"
+    view.open_hit(0)
+    page.goto(view.save_html(tmp_path / "view.html").as_uri())
+    assert is_scrolled_to(page.locator(".wb-here"))
+    view.query = "Zebras never swim"
+    view.opened = view.neighbors.chunk[0]
+    page.goto(view.save_html(tmp_path / "view.html").as_uri())
+    assert is_scrolled_to(page.locator(".wb-here mark").first)

@@ -66,7 +66,7 @@ def test_quickstart_is_browsed_by_mouse_and_keyboard(lab):
 
     enter("sample", "99999")
     expect(view.locator(".wb-error")).to_contain_text("train sample 99999 does not exist")
-    view.get_by_role("button", name="valid").click()
+    view.get_by_role("button", name="valid", exact=True).click()
     expect(view).to_contain_text("Valid sample 0")
     expect(view.locator(".wb-error")).to_have_count(0)
 

@@ -2,6 +2,8 @@
 
 import ast
 import re
+import subprocess
+import sys
 
 import nbformat
 import pytest
@@ -76,6 +78,28 @@ def test_a_released_cell_without_annotations_gets_the_same_values(path):
         is_newer = name in ALWAYS_ANNOTATED and parameter.default is None
         for text, expected in [] if is_newer else spellings(name, parameter.default):
             assert repr(parameter.from_delivered(_resolve_type(text))) == repr(expected), (name, text)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", [["workbench.cli", "run"], ["papermill"]], ids=lambda command: command[0])
+def test_a_raw_none_stays_text(command, tmp_path):
+    cells = [
+        "query: str = 'a'\nout: str = 'b'",
+        "from workbench import notebook\nnotebook.setup(globals())\nquery, out",
+    ]
+    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
+    record = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)), metadata=kernel)
+    record.cells[0].metadata["tags"] = ["parameters"]
+    nbformat.write(record, tmp_path / "in.ipynb")
+    flags = ["in.ipynb", "out.ipynb", "-r", "query", "None", "-y", "out: None"]
+    subprocess.run([sys.executable, "-m", *command, *flags], cwd=tmp_path, check=True)
+    assert nbformat.read(tmp_path / "out.ipynb", 4).cells[-1].outputs[0].data["text/plain"] == "('None', None)"
+
+
+def test_quoted_none_stays_text():
+    cell = "query: str = 'a'\nout: str = 'b'"
+    values = parameters.from_yaml("query: 'None'\nout: None", parameters.in_cell(cell), "")
+    assert delivered(cell, parameters.for_papermill(values)) == {"query": "None", "out": None}
 
 
 def test_list_items_are_typed():

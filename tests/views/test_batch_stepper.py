@@ -19,6 +19,7 @@ def test_it_shows_a_steps_samples_and_masks_a_page_at_a_time(trainer):
     stepper.step = 3
     page = stepper._repr_html_()
     assert f"{(batch['labels'] != IGNORE).sum()} scored tokens" in page
+    assert "語" in page and "\ufffd" not in page  # Its three bytes are three tokens, which are masked one by one.
     assert "<img" not in page and "<img src=x>" in visible(page)
     assert 'class="wb-masked" title="seen as &lt;|mask|&gt;"' in page
     assert [f"sample {sample}<" in page for sample in batch["sample"]] == [True] * 8 + [False] * 2

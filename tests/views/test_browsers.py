@@ -7,8 +7,8 @@ import pytest
 import workbench as wb
 
 
-def act(view, action, value=None):
-    view._receive(view, {"action": action, "value": value}, [])
+def act(view, action, value=None, **about):
+    view._receive(view, {"action": action, "value": value, "about": about}, [])
 
 
 def visible(markup):
@@ -59,7 +59,12 @@ def test_a_character_cut_by_a_chunk_shows_as_text(tmp_path, sample_corpus):
     corpus = wb.Corpus.build(frame, tmp_path / "corpus", sample_corpus.tokenizer)
     retro = wb.build_retro(corpus, tmp_path / "retro", 4, 16)
     view = retro.browse()
-    assert "杜\ufffd" in visible(view.save_html(tmp_path / "view.html").read_text())
+    assert "杜…" in visible(view.save_html(tmp_path / "view.html").read_text())
+    for chunk in range(4):
+        view.select(0, chunk)
+        assert "\ufffd" not in view._html
+    view.select(0, 0)
+    assert "甫" in visible(view._html.split("next chunk")[1].split("Runs of")[0])  # It began in the chunk before.
     assert "".join(corpus.tokenizer.pieces(corpus[0][1:5])) == corpus.tokenizer.decode(corpus[0][1:5])
 
 
@@ -79,3 +84,77 @@ def test_an_observer_sees_the_page_after_a_click(sample_retro):
     view.observe(lambda _: seen.append((view.neighbors.chunk.tolist(), view._repr_html_())), "sample_id")
     act(view, "step", "1")
     assert not view.error and seen == [(sample_retro.neighbors(1, 0).chunk[:4].tolist(), view._repr_html_())]
+
+
+def shown_chunks(view):
+    return [int(chunk) for chunk in re.findall(r'wb-neighbor[^"]*" data-lights="(\d+)"', view._html)]
+
+
+def test_a_click_that_waited_acts_on_what_the_page_showed(sample_retro):
+    view = sample_retro.browse(3)
+    act(view, "step", "1")
+    act(view, "chunk", "2", data_key="train", sample_id=3, chunk_id=0, query="")
+    assert (view.sample_id, view.chunk_id) == (3, 2)
+
+
+def test_every_stop_of_a_most_retrieved_chunk_shows_it(sample_retro):
+    view = sample_retro.statistics(limit=400)
+    hub, ranks = view.most_retrieved.iloc[0], []
+    act(view, "hub", str(hub.chunk))
+    for _ in range(hub.retrieved):
+        assert hub.chunk in shown_chunks(view) and shown_chunks(view) == view.neighbors.chunk.tolist()
+        ranks.append(shown_chunks(view).index(hub.chunk))
+        act(view, "step", "1")
+    assert view.num_neighbors in ranks  # At some stop it is not among the first neighbors.
+
+
+def test_a_banner_counts_only_while_its_chunk_is_shown(sample_retro):
+    view = sample_retro.browse(examples=pd.DataFrame({"sample_id": [4, 9, 2], "chunk_id": [1, 0, 3]}))
+    act(view, "step", "1")
+    assert "2 of 3" in view._html
+    act(view, "sample", "17")
+    assert "2 of 3" not in view._html and "You have left this list" in view._html
+    act(view, "stop", "1")
+    assert "2 of 3" in view._html and view.sample_id == 9
+
+
+def test_a_box_takes_both_numbers_that_stand_beside_it(sample_retro):
+    view = sample_retro.browse(1)
+    for number in re.search(r"of (\d+)–([\d,]+)", view._html).groups():
+        act(view, "sample", number)
+        assert (view.error, view.sample_id) == ("", int(number))
+    act(view, "step", "1")
+    assert view.sample_id == 0
+
+
+def test_marks_are_flagged_and_walked_through(sample_retro, tmp_path):
+    view, other = (sample_retro.browse(7, 2, marks=tmp_path / "marks.jsonl") for _ in range(2))
+    act(view, "marks")
+    assert "no marks yet" in view.error and "⚑" not in view._html
+    last = sample_retro.neighbors(7, 2).iloc[-1]
+    stranger = next(chunk for chunk in range(9) if chunk not in set(sample_retro.neighbors(7, 2).chunk))
+    view.mark(last.chunk, "leak")
+    view.mark(stranger, None, "not retrieved")
+    for page in (view._html, other._repr_html_()):
+        assert ["⚑ 2" in cell for cell in page.split('class="wb-cell')[1:]] == [False, False, True, False]
+    view.select(0)
+    act(view, "marks")
+    for neighbor in (last.chunk, stranger):
+        assert (view.sample_id, view.chunk_id, shown_chunks(view)[-1]) == (7, 2, neighbor)
+        assert ("Not a stored neighbor" in view._html) == (neighbor == stranger)
+        act(view, "step", "1")
+    view.query = last.text
+    cards = view._html.split("wb-card wb-neighbor")[1:]
+    assert ["⚑ leak" in card for card in cards] == [chunk == last.chunk for chunk in shown_chunks(view)]
+    assert last.chunk in shown_chunks(view)
+    view.query = sample_retro.marks(tmp_path / "marks.jsonl").text[0].strip()
+    hits = view._html.split("Nearest chunks")[0].split("wb-card wb-hit")[1:]
+    assert ["⚑ leak" in hit for hit in hits] == ["sample 7, chunk 2" in hit for hit in hits] and "⚑" in "".join(hits)
+
+
+def test_a_marks_file_that_breaks_is_named_and_nothing_is_called_saved(sample_retro, tmp_path):
+    view = sample_retro.browse(marks=(file := tmp_path / "marks.jsonl"))
+    file.write_text("notes\n")
+    act(view, "mark", ["train 0 0 5", "leak"])
+    assert "line 1 is not a mark" in view._reply["error"] and view.error in visible(view._html)
+    assert file.read_text() == "notes\n"

@@ -1,5 +1,6 @@
 import re
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -92,3 +93,12 @@ def test_the_template_of_a_causal_model_is_shown_and_can_be_changed(sample_retro
     pd.testing.assert_frame_equal(browser.tokens, sample_retro.explain(model, 0, template="See <i>: {neighbor}\n"))
     act(browser, "template", "nothing")
     assert "once" in browser.error and browser.template == "See <i>: {neighbor}\n"
+
+
+def test_swap_offers_nothing_from_the_samples_own_documents(sample_retro, model):
+    browser, database = sample_retro.browse(5, 1, "train", model=model), sample_retro.database
+    act(browser, "others")
+    offered = [int(chunk) for chunk in re.findall(r'data-action="swap" data-value="0 (\d+)"', browser._html)]
+    own = set(sample_retro.get_pt_sample("train", 5)["doc_ids"].tolist())
+    assert sample_retro.search(browser.query, 1).document[0] in own
+    assert len(offered) == 4 and not own & set(database.chunks(np.array(offered)).document.tolist())

@@ -84,3 +84,9 @@ def test_side_by_side(dense):
     html = act(view, "disagreement")
     assert (result.ranks.loc[view.question] == 1).sum() == 1 and html.count("first right block at 1<") == 1
     assert "question 30 does not exist" in act(view, "question", "30")
+
+
+def test_blocks_with_one_text_each_get_their_own_rank():
+    blocks = pd.DataFrame({"text": ["amber light"] * 3 + ["goat cheese"]})
+    view = side_by_side({"a": Retriever(blocks), "b": Retriever(blocks)}, "amber")
+    assert re.findall(r">b: (\d)<", view._html) == ["1", "2", "3"]

@@ -195,7 +195,7 @@ def for_papermill(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _is_kept_text(name: str, namespace: Mapping[str, Any]) -> bool:
-    """Plain papermill delivers the same string for YAML's ``None`` and ``-r NAME None``. Its command line tells which."""
+    """Plain papermill delivers YAML's ``None`` and ``-r NAME None`` alike, but its command line tells which."""
     if not isinstance(value := namespace[name], str) or _scalar(value) is not None:
         return False
     with suppress(psutil.Error):
@@ -220,4 +220,5 @@ def from_papermill(namespace: dict[str, Any]) -> dict[str, Any]:
             known |= in_cell(cell)
     names = [name for name in in_cell(cells[injected]) if not name.startswith("PAPERMILL_")] if known else []
     values = {name: find(name, known).from_delivered(namespace[name]) for name in names}
-    return values | {name: namespace[name] for name in names if _is_kept_text(name, namespace)}
+    texts = [name for name in names if known[name].kind in ("str", "")]
+    return values | {name: namespace[name] for name in texts if _is_kept_text(name, namespace)}
