@@ -41,7 +41,8 @@ class Dashboard(Page):
         self._curves, self._next_curves = "", 0.0
         self._stills: list[Any] = []
         super().__init__()
-        self._past_cells = self._twin = self.model_id
+        self._twin = self.model_id
+        self._listen_past_cells()
         self.follow(run)
 
     def __repr__(self) -> str:

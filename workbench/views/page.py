@@ -17,6 +17,7 @@ from typing import Any
 
 import anywidget
 import traitlets
+from ipywidgets.comm import get_comm_manager
 from markupsafe import Markup
 
 from workbench import store
@@ -58,7 +59,7 @@ class Page(anywidget.AnyWidget):
     _html = traitlets.Unicode().tag(sync=True)
     _twin = traitlets.Unicode().tag(sync=True)
     _reply = traitlets.Dict().tag(sync=True)  # A trait, because a custom message could overtake the page.
-    _past_cells = traitlets.Unicode().tag(sync=True)  # The widget's id, if it must be heard while a cell runs.
+    _past_cells = traitlets.Unicode().tag(sync=True)  # A comm target that is heard while a cell runs, if any.
     _held = True  # Nothing is drawn while the page is being constructed or changed.
     # The states that say what the page shows. An action below the toolbar first returns to those that the reader saw.
     _subject: tuple[str, ...] = ()
@@ -179,6 +180,16 @@ class Page(anywidget.AnyWidget):
             else:
                 error = self._attempt(lambda: self._act(action, value, message.get("about", {})))
             self._reply = {"id": message.get("id"), "error": error}
+
+    def _listen_past_cells(self) -> None:
+        """Take messages on a thread of their own, even while a cell runs. The page must share no data with cells."""
+
+        def deliver(comm: Any, message: dict[str, Any]) -> None:
+            self._receive(self, message["content"]["data"], [])
+            comm.close()
+
+        self._past_cells = f"workbench-{self.model_id}"
+        get_comm_manager().register_target(self._past_cells, deliver)
 
     def _catch_up(self) -> None:
         with self._lock:

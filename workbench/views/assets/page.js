@@ -69,14 +69,16 @@ function watchKernel(model, lost, found) {
   };
 }
 
-// A subshell has its own thread, so it hears a message while a cell is running.
+// A subshell has its own thread, so it hears a message while a cell is running. The message opens a comm of its own,
+// because ipykernel hands those of the widget's comm to the thread of the cells.
 async function sendPastCells(model, content) {
   const kernel = model.widget_manager?.kernel;
   if (!kernel?.supportsSubshells) return model.send(content);
   const { subshell_id } = (await kernel.requestCreateSubshell({}).done).content;
   const sender = { session: kernel.clientId, username: kernel.username, date: new Date().toISOString() };
-  const header = { ...sender, msg_id: content.id, msg_type: "comm_msg", version: "5.4", subshell_id };
-  const comm = { comm_id: model.get("_past_cells"), data: { method: "custom", content } };
+  const header = { ...sender, msg_id: content.id, msg_type: "comm_open", version: "5.4", subshell_id };
+  const target_name = model.get("_past_cells");
+  const comm = { comm_id: kernel.createComm(target_name).commId, target_name, data: content };
   await kernel.sendShellMessage({ channel: "shell", header, parent_header: {}, metadata: {}, content: comm }).done;
   kernel.requestDeleteSubshell({ subshell_id });
 }
