@@ -59,8 +59,14 @@ class Lab:
 
     def run_all(self):
         self.page.evaluate("jupyterapp.commands.execute('notebook:run-all-cells').then(() => null)")
-        assert self.page.locator("[data-mime-type='application/vnd.jupyter.error']").all_inner_texts() == []
+        assert self.failures() == []
         return self.page
+
+    def failures(self):
+        """What each cell that failed has printed in place of a traceback, or as one."""
+        cells = self.page.evaluate("jupyterapp.shell.currentWidget.context.model.toJSON().cells")
+        outputs = (output for cell in cells for output in cell.get("outputs", ()))
+        return ["\n".join(output["traceback"]) for output in outputs if output["output_type"] == "error"]
 
     def evaluate(self, code):
         """Run code in the kernel, and return what its last line gives, printed."""

@@ -27,6 +27,8 @@ by_size = (-index.occupancy[0]).argsort(kind="stable").tolist()
 scored = wb.compare_retrievers({"BM25": wb.Retriever(blocks), "built-in": dense}, questions("sample"))
 text = " Zebras. ".join(corpus.text(n)[:90] for n in range(0, 120, 12))
 suffixes = wb.SuffixIndex.build(corpus, "every/suffixes", 1)
+causal, texts = build_model(model.config.replace(kind="gpt")), [corpus.text(n)[:120] for n in range(12)]
+scores = wb.perplexity(causal, texts, {"∞-gram": wb.InfiniGram(suffixes, 0.02)}, allow_seen=True)
 """
 # Each widget, and the number that its Next button raises by one.
 WIDGETS = {
@@ -38,6 +40,7 @@ WIDGETS = {
     "retrievers": ("scored.browse()", "retrievers.question"),
     "batches": ("wb.Trainer(wb.ModelConfig('bert', 1, 16), corpus, 'every/run').browse()", "batches.step"),
     "trace": ("suffixes.trace(text).browse()\ntrace.span = 0", "trace.span"),
+    "tokens": ("scores.browse()", "tokens.document"),
 }
 each_widget = pytest.mark.parametrize("name", WIDGETS)
 

@@ -55,7 +55,7 @@ def test_batches_are_stepped_through_and_a_run_is_watched_stopped_and_interrupte
 def test_stop_works_while_fit_blocks_and_the_dashboard_never_lies(lab):
     cells = [SETUP.replace("training-run", "blocking-run"), START, "trainer.fit()", "await trainer.start()"]
     page = lab.open(cells)
-    dashboard, errors = page.locator(DASHBOARD), page.locator("[data-mime-type='application/vnd.jupyter.error']")
+    dashboard = page.locator(DASHBOARD)
     stop = dashboard.get_by_role("button", name="Stop")
     for cell in (0, 1, 2):  # The kernel is busy from before the dashboard appears.
         lab.start_cell(cell)
@@ -68,8 +68,8 @@ def test_stop_works_while_fit_blocks_and_the_dashboard_never_lies(lab):
     lab.start_cell(3)  # The same dashboard follows the run when it continues.
     expect(dashboard).to_contain_text("running")
     page.evaluate(f"{KERNEL}.interrupt()")
-    expect(errors).to_contain_text("Interrupted: Run('blocking-run', stopped")
-    expect(errors).not_to_contain_text("Traceback")
+    (failure,) = wait_for(lab.failures)
+    assert failure.startswith("Interrupted: Run('blocking-run', stopped") and "\n" not in failure
 
     pids = []
     for _ in range(2):  # The second time, the run is live.
@@ -77,7 +77,7 @@ def test_stop_works_while_fit_blocks_and_the_dashboard_never_lies(lab):
         pids.append(lab.evaluate("run._watcher.job.pids"))
         expect(dashboard).to_contain_text("running")
     assert pids[0] == pids[1]
-    expect(errors).to_have_count(1)
+    assert lab.failures() == [failure]
     page.locator(".wb-live").focus()
     page.keyboard.press("Tab")
     page.keyboard.press("Enter")

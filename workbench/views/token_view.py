@@ -30,7 +30,8 @@ class TokenView(PagedPage):
     ``tokens`` and ``evidence`` are the tables behind the page.
     """
 
-    _css = _style = STYLE + markup.asset("explain.css") + markup.asset("tokens.css")
+    _style = STYLE + markup.asset("explain.css") + markup.asset("tokens.css")
+    _subject = ("document",)
     method = State(None, lambda self, value: check_choice("method", value, self._methods))
     document = State(None, lambda self, value: self._check_document(value))
     against = State(None, lambda self, value: value and self._check_control(value))
@@ -117,10 +118,10 @@ class TokenView(PagedPage):
 
     def _toolbar(self) -> str:
         controls = dict.fromkeys(["none", *["random"] * (self.method in self._scores.controls), *self._methods])
-        count = int(self._documents.index[-1]) + 1
+        first, last = map(int, self._documents.index[[0, -1]])
         return join(
             [
-                markup.stepper("Document", "document", self.document, count),
+                markup.stepper("Document", "document", self.document, last - first + 1, first=first),
                 markup.choice("Method", "method", {name: name for name in self._methods}, self.method),
                 markup.choice("Against", "against", {name: name for name in controls}, self._control[0]),
                 markup.group(markup.button("Most helped", "best", 1), markup.button("Most hurt", "best", -1)),
