@@ -68,3 +68,11 @@ def test_init_keeps_edited_notebooks(tmp_path, capsys):
     assert main(["init", str(tmp_path)]) == 0
     assert (tmp_path / "quickstart.ipynb").read_text() == "mine" and (tmp_path / "build_retro.ipynb").exists()
     assert "Kept your" in capsys.readouterr().out
+
+
+def test_init_writes_the_users_source_into_the_quickstart(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main(["init", "course", "--source", 'my "texts"']) == 0
+    copy = tmp_path / "course/quickstart.ipynb"
+    assert parameters.declared(copy)["source"].default == str(tmp_path / 'my "texts"')
+    assert not any(cell.get("outputs") for cell in nbformat.read(copy, 4).cells)

@@ -216,7 +216,8 @@ function render({ model, el }) {
   function showProgress() {
     const asked = [...waiting.values()];
     const busy = !gone && asked.length > 0;
-    const unsaved = refused.size ? `Not saved: ${[...refused.values()].at(-1).error}` : "";
+    const failure = [...refused.values()].at(-1)?.error; // It stays after the page's own message has gone.
+    const unsaved = page.querySelector("[role=alert]")?.textContent === failure ? "" : failure;
     const remedy = `Disconnected from the kernel. ${page.querySelector(".wb-toolbar")?.dataset.remedy}`;
     root.classList.toggle("wb-gone", gone);
     root.setAttribute("aria-busy", busy);
