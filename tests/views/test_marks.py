@@ -94,6 +94,13 @@ def test_joined_files_lose_no_line(tmp_path):
     assert file.read_text().startswith(lines)
 
 
+def test_a_mark_whose_numbers_became_floats_is_shown(tmp_path):
+    retro, file = build(tmp_path, DOCUMENTS), tmp_path / "marks.jsonl"
+    mark(retro, file, [["train", 0, 0, 9]])
+    file.write_text(json.dumps(json.loads(file.read_text(), parse_int=float)))
+    assert "⚑ 1" in retro.browse(marks=file)._html
+
+
 def test_a_saved_page_replaces_only_a_saved_page(tmp_path):
     view, page, mine = build(tmp_path, DOCUMENTS).browse(), tmp_path / "page.html", tmp_path / "mine.html"
     first = view.save_html(page).read_text()

@@ -97,6 +97,11 @@ def _locate(database: ChunkDatabase, record: dict[str, Any]) -> dict[str, Any] |
     return None
 
 
+def _number(text: str) -> float:
+    """A table library may have written the offset 32 as 32.0, which must give the same key."""
+    return int(value) if (value := float(text)).is_integer() else value
+
+
 def _key(record: dict[str, Any]) -> str:
     return json.dumps([record[name] for name in _KEY])
 
@@ -146,7 +151,7 @@ class Marks:
 
     def _parse(self, number: int, line: str) -> tuple[str, dict[str, Any]]:
         try:
-            record = json.loads(line)
+            record = json.loads(line, parse_float=_number)
             places = (record[prefix + name] for prefix in ("", "neighbor_") for name in ("document", "offset"))
             placed = all(isinstance(value, int | float) for value in places)
             if placed and record["label"] in (*LABELS, None) and isinstance(record["comment"], str):
