@@ -132,8 +132,9 @@ def test_a_bar_is_chosen_by_the_keyboard(lab):
 
 def test_typing_replaces_the_selection_in_the_next_box(lab):
     view, page = view_of(lab, "buckets"), lab.page
-    view.get_by_label("Table").fill("1")
-    tab_to(page, view.locator("input[data-action=bucket]"))
+    with lab.busy():
+        view.get_by_label("Table").fill("1")
+        tab_to(page, view.locator("input[data-action=bucket]"))
     lab.settle()
     page.keyboard.type("7\n")
     expect(view).to_contain_text("Bucket 7 of table 1")

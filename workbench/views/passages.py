@@ -170,8 +170,8 @@ class Comparison:
         earlier = note(f"… {start - document.start:,} earlier chunks") if start > document.start else ""
         return div(
             "wb-scroll wb-padded wb-document",
-            div("wb-live-only", earlier, self._plain(np.arange(start, chunk), flowing=False)),  # It needs scrolling.
             span("wb-static-only", note(f"… {chunk - document.start:,} earlier chunks") * (chunk > document.start)),
+            div("wb-live-only", earlier, self._plain(np.arange(start, chunk), flowing=False)),  # It needs scrolling.
             div("wb-here", text),
             self._plain(np.arange(after, end), flowing=False),
             note(f"… {document.stop - end:,} later chunks") if end < document.stop else "",
