@@ -152,7 +152,8 @@ def lab_server(chromium, tmp_path_factory):
         while "is running at" not in (home / "server.log").read_text():
             assert server.poll() is None and time.monotonic() < deadline, (home / "server.log").read_text()
             time.sleep(0.1)
-        info = json.loads(next((home / "runtime").glob("jpserver-*.json")).read_text())
+        # The file may still be empty when the log gives the address.
+        info = json.loads(wait_for(lambda: "".join(map(Path.read_text, (home / "runtime").glob("jpserver-*.json")))))
         yield root, info["url"], info["token"]
     finally:
         server.terminate()
