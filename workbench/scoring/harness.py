@@ -16,7 +16,7 @@ def as_lm_eval(
     ``model``, ``window``, ``tokenizer`` and ``device`` are as in ``perplexity``.
     """
     if find_spec("lm_eval") is None:
-        raise WorkbenchError("as_lm_eval needs lm-evaluation-harness; run pip install 'retro-workbench[lm-eval]'.")
+        raise WorkbenchError("as_lm_eval needs lm-evaluation-harness; run pip install lm-eval.")
     if not isinstance(method, Method | None):
         raise InvalidValue(
             f"method={method!r:.80} is not valid; give one method, such as wb.InContext(retro), or None."

@@ -37,8 +37,8 @@ def speed_up(model: nn.Module, own_gradients: bool) -> None:
     """
     use_onednn(model)
     for module in model.modules():
-        plain = type(module) is Linear and "forward" not in vars(module)
-        if own_gradients and plain and module.weight.numel() >= _LARGE_WEIGHT and module.weight.requires_grad:
+        large = type(module) is Linear and module.weight.numel() >= _LARGE_WEIGHT and module.weight.requires_grad
+        if own_gradients and large and "forward" not in vars(module):
             module.forward = partial(_recycling_linear, module, [])
         if own_gradients and isinstance(module, Embedding) and module.split == 0 and module.weight.requires_grad:
             module.sparse = True
