@@ -44,7 +44,7 @@ INTERNAL = {
     " starts windows with_lead",
     "Checkpoint": "source",
     "Corpus": "Corpus cited groups kept require_tokenizer spans split_record storage stored_id without",
-    "Dashboard": "bar curves figures message status stop_button",
+    "Dashboard": "follow",
     "Datastore": "Datastore check_model documents passage",
     "Embeddings": "aligned check_unchanged folder record space stored_ids",
     "Engine": "Engine begin",
