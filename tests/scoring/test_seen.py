@@ -48,6 +48,16 @@ def test_training_text_is_left_out(train, tmp_path):
     with pytest.warns(match="1 nearly copied in the training text, 1 trained on"):
         scores = wb.perplexity(run, [train.text(2), train.text(2) + " Yes.", FRESH])
     assert scores.documents.document.tolist() == [2] and scores.window == 32
+    with pytest.raises(wb.WorkbenchError, match="2 trained on"):
+        wb.perplexity(run, [train.text(2) + "\n", " " + train.text(3)])
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_a_method_that_could_only_mislead_is_refused(ours, methods):
+    with pytest.raises(wb.WorkbenchError, match="never be called"):
+        type("Changed", (wb.KNNLM,), {"next_token": Cache.next_token})
+    with pytest.raises(wb.WorkbenchError, match="not numbers"):
+        wb.perplexity(ours, FRESH, {"it": methods["kNN-LM"].replace(weight=7)})
 
 
 @pytest.mark.parametrize("seed", range(3))

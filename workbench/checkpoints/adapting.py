@@ -70,7 +70,8 @@ def retrofit(source: store.StrPath | Source, *, seed: int = 0, **settings: Any) 
     with_encoder = partial(_adapt, base, config, _RETRO, settings, seed)
     if is_chosen and settings.get("cross_attention") != "shared":
         return with_encoder()
-    shared = config.replace(cross_attention="shared", dropout=0, attention_dropout=None)
+    unset = {name: getattr(ModelConfig, name) for name in _ENCODER}  # A Retro's baseline carries its Retro's settings.
+    shared = config.replace(cross_attention="shared", dropout=0, attention_dropout=None, **unset)
     return _adapt(base, shared, _RETRO, settings, seed).replace(with_encoder=None if is_chosen else with_encoder)
 
 

@@ -77,6 +77,10 @@ class Method:
     tuned_on: Text | None = None
     tokenizer: Tokenizer | None = None  # Of what it reads. It stands in for a model's that is unknown.
 
+    def __init_subclass__(cls) -> None:
+        if "next_token" in vars(cls) and "predict" not in vars(cls) and cls.predict is not Method.predict:
+            raise InvalidValue(f"{cls.__name__}.next_token would never be called by its base; subclass wb.Method.")
+
     def next_token(self, model: CausalModel, tokens: np.ndarray, log_probs: Tensor) -> Any:
         """Return the log-probabilities of the next token, or a pair of those and the evidence: a string or several.
 

@@ -73,6 +73,9 @@ class Session:
         for method in methods.values():
             method.check(self.model)
         self._controls = {name: control for name, method in methods.items() if (control := method.control(self.model))}
+        for name, control in self._controls.items():
+            if not isinstance(control, Method):
+                raise InvalidValue(f"The control of {name!r} is {control!r:.80}; return a wb.Method, or None.")
         self.text.read_with(self.model.tokenizer)
         self._tokens = self.text.tokens(self.model.tokenizer)
         self._lengths = np.diff(self._tokens.edges) + len(self.model.lead)
@@ -135,6 +138,8 @@ class Session:
                 for name, method in self.methods.items():
                     prediction = method.predict(window)
                     columns[name] = prediction.losses(targets)
+                    if np.isnan(columns[name]).any():
+                        raise InvalidValue(f"{method!r:.120} gives losses that are not numbers; check its settings.")
                     evidence.append((name, number, int(positions[0]), prediction.evidence(targets)))
                 tokens.append(pd.DataFrame(columns))
                 drawn = {name: control.predict(window).losses(targets) for name, control in self._controls.items()}

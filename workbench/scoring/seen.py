@@ -10,7 +10,7 @@ from workbench.corpus.duplicates import Documents, shared_grams
 from workbench.matching.quoting import PASSAGE, SHORTEST_RUN, WHOLE
 from workbench.scoring.method import Method, Readable
 from workbench.scoring.model import CausalModel
-from workbench.scoring.text import Text
+from workbench.scoring.text import Text, Tokenized
 
 HELD, TUNED = "in a method's database", "used to tune a method"
 # One long string may join many documents. It is seen text if quoted passages have this many tokens, and this share.
@@ -55,6 +55,11 @@ def _trained(model: CausalModel, text: Text) -> tuple[list[int], list[int]]:
     for count, record in parts:
         trained += trained_on([history], scored.only(range(first, first + count)), record, tokenizer).tolist()
         first += count
+    if not text.parts:  # A line end that came or went when the text was read would change its hash.
+        bare = [text.string(number).strip() for number in range(len(text))]
+        for variant in (bare, [f"{each}\n" for each in bare]):
+            documents = Tokenized.of(map(tokenizer.encode, variant)).documents(tokenizer)
+            trained = sorted({*trained, *trained_on([history], documents, None, tokenizer).tolist()})
     same = (corpus for corpus in text.parts if text.tokenizer and text.tokenizer.fingerprint == tokenizer.fingerprint)
     stored = [Documents.of(Corpus(corpus.storage)) for corpus in same]
     known = [scored.only(trained), *(whole.only(trained_on([history], whole, None, None)) for whole in stored)]

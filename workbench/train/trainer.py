@@ -100,8 +100,8 @@ class Trainer:
 
         source = None if isinstance(model, ModelConfig) else open_checkpoint(model)
         resumed = None if resume is None else open_checkpoint(resume)
-        if source and source.with_encoder and self._has_begun_with_encoder(resumed):
-            source = source.with_encoder()
+        if source and source.with_encoder and self._has_begun_as((other := source.with_encoder()).config, resumed):
+            source = other
         settings = _checked("model_settings", model_settings, Mapping, dict)
         architecture = adjusted(source.config if source else cast(ModelConfig, model), settings, source is not None)
         for checkpoint in filter(None, (source, resumed)):
@@ -169,14 +169,11 @@ class Trainer:
             if len(whole.valid) and not len(self.objective.valid):
                 warnings.warn("No validation text is left, so this run is not validated.", stacklevel=2)
 
-    def _has_begun_with_encoder(self, resumed: Source | None) -> bool:
-        """Whether the run to be continued is a Retro of the paper's form, with the encoder's default settings."""
+    def _has_begun_as(self, model: ModelConfig, resumed: Source | None) -> bool:
+        """Whether the run to be continued is a Retro of this form."""
         stored = store.flatten({"model": resumed.config.to_dict()}) if resumed else self._folder.parameters()
-        names, plain = (
-            ("kind", "cross_attention", "retro_layers", "encoder_layers", "encoder_norm"),
-            ModelConfig("retro"),
-        )
-        return all(stored.get(f"model.{name}") == getattr(plain, name) for name in names)
+        names, settings = ("kind", "cross_attention", "retro_layers", "encoder_layers", "encoder_norm"), model.to_dict()
+        return all(stored.get(f"model.{name}") == settings[name] for name in names)
 
     def _adopt(self, objective: Objective, task: Task) -> None:
         objective.model = completed(objective, task.tokenizer)
