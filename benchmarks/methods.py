@@ -19,7 +19,6 @@ import pandas as pd
 import psutil
 import torch
 from _measure import CORPORA
-from retro_gain import FrozenEncoder
 
 import workbench as wb
 from workbench.notebook.docstrings import gather_docstrings
@@ -35,12 +34,8 @@ def timed(work):
 
 
 def retrofit(retro, out):
-    model = wb.retrofit(MODEL, retro_layers=(6,), encoder_layers=1, num_neighbors=1, cross_attention="copy_ready")
-    config = wb.TrainConfig(
-        train_steps=30, global_batch_size=4, lr=1.5e-3, warmup_steps=5, freeze_base=True, val_every=0, save_every=0
-    )
-    settings = {"dropout": 0, "attention_dropout": 0}
-    return wb.Trainer(model, retro, out, config, model_settings=settings, objective=FrozenEncoder).fit()
+    config = wb.TrainConfig(train_steps=30, global_batch_size=4, val_every=0)
+    return wb.Trainer(wb.retrofit(MODEL, num_neighbors=1), retro, out, config).fit()
 
 
 def compare(source, out):

@@ -20,7 +20,7 @@ from workbench import notebook
 
 MODELS = {"distilgpt2": "distilbert/distilgpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M"}
 TEXTS = {"docstrings": "docstrings", "code": f"{Path(importlib.util.find_spec('sympy').origin).parent}/physics/**/*.py"}
-STEPS, CHUNKS = 30, 96
+STEPS, CHUNKS = 100, 200
 
 
 def neighbors(out, model, text, chunk_length=64, seq_length=256):
