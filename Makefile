@@ -5,7 +5,7 @@ PIP := "$(BIN)/python" -m pip install --quiet --disable-pip-version-check
 PYTEST := "$(BIN)/python" -m pytest -q -n 2 --dist loadfile
 COURSE := course
 
-.PHONY: demo lab lint test test-slow gpu-check bench notebooks
+.PHONY: demo lab lint test test-slow gpu-check gpu-bench bench notebooks
 
 # The demo is the user's own copy of the course. It runs in that folder, as it does in JupyterLab, so both find its results.
 demo: $(VENV)/.installed
@@ -30,9 +30,12 @@ test: lint
 test-slow: $(VENV)/.installed-dev
 	$(PYTEST) -m slow tests
 
-# Uses the Python that is active, because a GPU node brings its own torch and may have no network.
+# These use the Python that is active, because a GPU node brings its own torch and may have no network.
 gpu-check:
 	$(PYTHON) -m pytest -q tests/gpu
+
+gpu-bench:
+	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) benchmarks/gpu $(OPTIONS)
 
 bench: $(VENV)/.installed-dev
 	test -d $(VENV)/rivals || $(PIP) --no-deps --target $(VENV)/rivals retro-pytorch==0.3.9 einops

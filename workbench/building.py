@@ -67,7 +67,7 @@ def build_retro(
         stages: Run only these of ``"chunk"``, ``"embed"``, ``"index"`` and ``"query"``.
         workers: Processes on this machine. By default each stage chooses a number that suits its size.
         batch_size: How many chunks the embedder gets at once.
-        device: ``"auto"``, ``"cpu"`` or ``"cuda"``, for the embedder and for exact search.
+        device: ``"auto"``, ``"cpu"``, or a kind such as ``"cuda"``, for the embedder and for exact search.
         nodes: Share the work with other machines that make the same call on a shared folder.
         overwrite: Replace a folder of other settings. Only the stages that a change affects are built again.
     """

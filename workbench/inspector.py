@@ -22,7 +22,7 @@ from workbench.database import database_of, open_database, open_search
 from workbench.database.derived import build_for_new_text, build_update
 from workbench.database.resources import Resources
 from workbench.database.retrieved import neighbor_table
-from workbench.errors import InvalidValue, NotFound, WorkbenchError, check_bool, check_choice, check_int
+from workbench.errors import InvalidValue, NotFound, WorkbenchError, check_bool, check_int
 from workbench.megatron_methods import MegatronMethods
 from workbench.retrieval.embedders import load_embedder
 
@@ -50,7 +50,7 @@ class RetroInspector(MegatronMethods):
         embedder: For ``search``, where the folder does not hold its embedder.
         relocate: For a Megatron directory: old folders of its corpus or vocabularies, mapped to where they are now.
         tokenizer: For a Megatron directory whose tokenizer is not of GPT-2's kind.
-        device: Where the embedder runs: ``"auto"``, ``"cpu"`` or ``"cuda"``.
+        device: Where the embedder runs: ``"auto"``, ``"cpu"``, or a kind such as ``"cuda"``.
     """
 
     def __init__(
@@ -64,7 +64,7 @@ class RetroInspector(MegatronMethods):
         device: str = "auto",
     ) -> None:
         self.database = open_database(path, seq_length, relocate, tokenizer)
-        device = check_choice("device", device, ("auto", "cpu", "cuda"))
+        device = launch.check_device(device)
         self.searcher = open_search(self.database, None if embedder is None else load_embedder(embedder), device)
 
     def __repr__(self) -> str:

@@ -8,10 +8,11 @@ import pytest
 import torch
 
 import workbench as wb
-from tests.train.support import assert_same_curves, fit_here, fit_together, make_trainer, tiny
+from tests.train.support import assert_same_curves, fit_here, fit_together, make_trainer, tiny, wait_for
 from workbench.corpus import ICTBlocks
 from workbench.notebook.sample import sample_documents
-from workbench.retrieval.indexes import Filter, Queries
+from workbench.retrieval.embedders.biencoder import BiEncoderEmbedder
+from workbench.retrieval.indexes import Filter, Queries, exact
 from workbench.retrieval.indexes.exact import open_exact
 
 MODELS = {
@@ -56,7 +57,9 @@ def test_negatives_are_gathered_over_two_gpus(blocks, reference, tmp_path):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two CUDA GPUs")
     layouts = {"dp": wb.Layout(dp=2), "tp": wb.Layout(tp=2)}
-    trainers = {key: trainer(blocks, tmp_path / key, "transformer", "cuda", layouts[key]) for key in layouts}
+    trainers = {
+        key: trainer(blocks, tmp_path / key, "transformer", "cuda", layouts[key], precision="fp32") for key in layouts
+    }
     for run in fit_together(trainers).values():
         assert_same_curves(run, reference["transformer"], 2e-3)
 
@@ -77,8 +80,38 @@ def test_dumps_follow_the_cpu(device, blocks, reference, tmp_path, name):
         np.testing.assert_allclose(found, expected.dump[key], atol=tolerance, rtol=0, err_msg=key)
 
 
-def test_exact_search_in_half_precision_equals_brute_force(device):
+@pytest.mark.parametrize("by_distance", [False, True])
+@pytest.mark.parametrize("memory", [0, 50_000, 10**9])
+def test_exact_search_in_half_precision_equals_brute_force(device, monkeypatch, by_distance, memory):
+    monkeypatch.setattr(exact, "_ROWS_AT_ONCE", 128)
+    assert exact.free_memory(device) > 0
+    monkeypatch.setattr(exact, "free_memory", lambda _: memory)
     random = np.random.default_rng(0)
     vectors, queries = (1000 * random.normal(size=(rows, 32)).astype(np.float32) for rows in (900, 40))
-    search = open_exact(vectors, f"{device}:0")  # Any name but "cpu" takes the path of a GPU.
-    assert np.array_equal(search(Queries(queries), 5, Filter())[1], np.argsort(-queries @ vectors.T)[:, :5])
+    search = open_exact(vectors, f"{device}:0", by_distance)  # Any name but "cpu" takes the path of a GPU.
+    costs = np.square(queries[:, None] - vectors).sum(2) if by_distance else -queries @ vectors.T
+    for _ in range(2):  # The second search reads the blocks that stayed on the device.
+        assert np.array_equal(search(Queries(queries), 5, Filter())[1], np.argsort(costs)[:, :5])
+    assert sum(block.nbytes for block, _ in search.propose._kept.values()) <= memory / 2
+
+
+def test_tokenizing_and_writing_overlap_the_model(device, blocks, reference, tmp_path, monkeypatch):
+    """The first pass of the model waits until another shard has been tokenized, which only another thread can do."""
+    expected = wb.IndexBuilder(reference["bag"], blocks, tmp_path / "one", device="cpu").build_and_save_index()
+    tokenize, forward, shards = BiEncoderEmbedder.block_tokens, BiEncoderEmbedder._forward, set()
+
+    def counted(self, blocks, rows, queries=False):
+        shards.add(rows[0])
+        return tokenize(self, blocks, rows, queries)
+
+    def patient(self, ids, mask, queries):
+        if len(ids) > 1:
+            wait_for(lambda: len(shards) > 1, 20)
+        return forward(self, ids, mask, queries)
+
+    for name, value in {"block_tokens": counted, "_forward": patient, "shard_rows": 64}.items():
+        monkeypatch.setattr(BiEncoderEmbedder, name, value)
+    monkeypatch.setattr(wb.IndexBuilder, "_placement", lambda *_: (f"{device}:0", 1))
+    found = wb.IndexBuilder(reference["bag"], blocks, tmp_path / "three").build_and_save_index()
+    assert len(shards) > 3
+    np.testing.assert_allclose(found.vectors, expected.vectors, atol=1e-4)

@@ -24,7 +24,7 @@ def reference(retro, tmp_path_factory):
 
 def test_training_follows_the_cpu_in_fp32_and_never_waits_for_the_device(device, retro, reference, tmp_path):
     cases = {
-        "fp32": {"activation_checkpointing": True},
+        "fp32": {"precision": "fp32", "activation_checkpointing": True},
         "bf16": {"precision": "bf16", "compile": device == "cuda"},
         "fp16": {"precision": "fp16"},
     }

@@ -42,6 +42,16 @@ def test_precisions_follow_the_cpu_in_fp32(device, corpus, reference, tmp_path):
             assert_roughly_the_same(run, reference[kind])
 
 
+def test_a_new_run_takes_bf16_where_the_device_has_it_and_an_old_one_keeps_its_own(device, corpus, tmp_path):
+    def trainer(name, **settings):
+        return make_trainer(corpus, tmp_path / name, "gpt", None, {"device": device}, **settings)
+
+    has_bf16 = device == "cuda" and torch.cuda.get_device_capability()[0] >= 8
+    assert trainer("new").config.precision == ("bf16" if has_bf16 else "fp32")
+    fit_together({name: trainer(name, precision=name) for name in ("fp32", "fp16")}, {"fp32": 2, "fp16": 2})
+    assert [trainer(name).config.precision for name in ("fp32", "fp16")] == ["fp32", "fp16"]
+
+
 class Steep(CausalLM):
     """Its gradients overflow fp16 until the loss scale has come down."""
 
@@ -64,7 +74,8 @@ def test_fp16_skips_overflows_and_resumes_with_its_scale(device, corpus, tmp_pat
 
 
 def test_compiled_and_recomputed_layers_give_the_same_curves(device, corpus, reference, tmp_path):
-    cases = {"bert": {"activation_checkpointing": True}} | ({"gpt": {"precision": "bf16"}} if device == "cuda" else {})
+    cases = {"bert": {"activation_checkpointing": True, "precision": "fp32"}}
+    cases |= {"gpt": {"precision": "bf16"}} if device == "cuda" else {}
     trainers = {
         kind: make_trainer(corpus, tmp_path / kind, kind, None, {"device": device}, compile=True, **settings)
         for kind, settings in cases.items()

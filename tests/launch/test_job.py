@@ -95,11 +95,20 @@ def test_workers_and_their_children_end_with_the_parent(tmp_path, how):
             {"SLURM_STEP_NUM_NODES": "2", "SLURM_NODEID": "1", "MASTER_ADDR": "head", "MASTER_PORT": "1234"},
             wb.Nodes(2, 1, "head", 1234),
         ),
+        ({"SLURM_STEP_NUM_NODES": "2", "SLURM_NODEID": "0", "SLURM_PTY_PORT": "40123"}, wb.Nodes()),
+        ({"SLURM_STEP_NUM_NODES": "1", "SLURM_STEP_NUM_TASKS": "4", "SLURM_NODEID": "0"}, wb.Nodes()),
     ],
 )
 def test_nodes_come_from_a_slurm_step(monkeypatch, environment, expected):
     monkeypatch.setattr(os, "environ", environment)
     assert wb.Nodes.detect() == expected
+
+
+def test_several_tasks_on_each_of_several_nodes_are_refused(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"SLURM_STEP_NUM_NODES": "2", "SLURM_STEP_NUM_TASKS": "4", "SLURM_NODEID": "1"})
+    with pytest.raises(InvalidValue, match=r"4 tasks on 2 nodes.*--ntasks-per-node=1"):
+        wb.Nodes.detect()
+    assert wb.Nodes.detect(count=1) == wb.Nodes()
 
 
 def test_incomplete_nodes_are_refused(monkeypatch):

@@ -92,6 +92,8 @@ class Scripted(CausalLM):
         if engine.step == int(step):
             if fault == "raise" and engine.replica == engine.replicas - 1:
                 raise ZeroDivisionError("scripted fault")
+            if fault == "stall":  # Longer than a kernel is given to shut down.
+                time.sleep(7)
             if fault == "nan":
                 engine.model.norm.weight.data.fill_(torch.nan)
             if fault == "kill-in-save":

@@ -6,8 +6,10 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
+import nbformat
 import pytest
 import torch
+from nbformat.v4 import new_code_cell, new_notebook
 
 import workbench as wb
 from tests.conftest import ROOT, unavailable
@@ -116,11 +118,32 @@ def test_no_worker_outlives_its_kernel_and_the_run_resumes(corpus, unbroken, tmp
         assert process.wait(60) != 0
         wait_until_gone(family)
     run = wb.Run(tmp_path)
-    if fault == "kill the kernel":
-        assert run.state == "killed"
-    else:
-        assert run.state == "stopped" and max(run.checkpoints) == run.step == len(run.metrics) < STEPS
+    assert run.state == "stopped" and max(run.checkpoints) == run.step == len(run.metrics) < STEPS
     assert_same_curves(fit_here(scripted(corpus, tmp_path)), unbroken, tolerance=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("command", "waiting"), [("workbench", "await run"), ("workbench", "run.wait()"), ("papermill", "await run")]
+)
+def test_sigterm_to_the_first_process_alone_saves_the_step(corpus, unbroken, tmp_path, command, waiting):
+    out, notebook, after = tmp_path / "run", tmp_path / "train.ipynb", tmp_path / "after"
+    cells = script(corpus, out, "run = scripted(corpus, out).start()")[-1], f"{waiting}\nopen({str(after)!r}, 'w')"
+    kernelspec = {"name": "python3", "display_name": "Python 3", "language": "python"}
+    nbformat.write(new_notebook(cells=list(map(new_code_cell, cells)), metadata={"kernelspec": kernelspec}), notebook)
+    program = ["workbench.cli", "run"] if command == "workbench" else ["papermill"]
+    arguments = [sys.executable, "-m", *program, notebook, tmp_path / "out.ipynb"]
+    with subprocess.Popen(arguments, env=os.environ | {"TEST_FAULT": "stall 5"}, cwd=ROOT) as process:
+        wait_for(
+            lambda: process.poll() is not None or ((out / "status.json").exists() and len(wb.Run(out).metrics) == 4)
+        )
+        family = descendants(process.pid)
+        process.terminate()
+    if command == "workbench":  # A scheduler kills what is left when the first process ends.
+        assert process.returncode == 143 and wb.Run(out).state == "stopped"
+    wait_until_gone(family)
+    assert wb.Run(out).state == "stopped" and max(wb.Run(out).checkpoints) == 5 and not after.exists()
+    assert_same_curves(fit_here(scripted(corpus, out)), unbroken, tolerance=0)
 
 
 @pytest.mark.slow

@@ -242,7 +242,7 @@ def test_ids_beyond_the_tokenizer_are_caught(corpus, tmp_path):
         ({"layout": wb.Layout(pp=2), "micro_batch_size": 8}, "needs one for each stage"),
         ({"layout": (2, 1, 1)}, "give a Layout"),
         ({"options": {"nodes": wb.Nodes(2, 0, "localhost")}}, "node_count=2 cannot share"),
-        ({"options": {"device": "cuda"}, "layout": wb.Layout(dp=512), "global_batch_size": 1024}, "512 CUDA GPU"),
+        ({"options": {"device": "cuda"}, "layout": wb.Layout(dp=512), "global_batch_size": 1024}, "512 CUDA device"),
         ({"options": {"device": "tpu"}}, "device='tpu'"),
         ({"options": {"resume": "/no/such/checkpoint"}}, "does not exist"),
         ({"model": "/no/such/checkpoint"}, "does not exist"),

@@ -59,7 +59,7 @@ def convert(
         optimizer: Whether to keep the optimizer state. That is possible only from "workbench" to "workbench".
         checking: With False, unexpected tensors, missing tensors and unequal replicas give a warning, not an error.
         verify: Whether to compare the result's tensors and logits with the source's, before anything is replaced.
-        device: Where ``verify`` computes the logits: "cpu", "cuda" or "auto".
+        device: Where ``verify`` computes the logits: "auto", "cpu", or a kind such as "cuda".
         overwrite: Whether to replace an earlier conversion in ``out`` that had other settings.
     """
     root, core = store.as_path("out", out), check_bool("core", core)

@@ -75,7 +75,7 @@ def load_model(
     Args:
         source: A checkpoint of any format, a run (for its last checkpoint) or a hub name.
         dtype: The type of the weights. None means float32, and "auto" keeps the stored type.
-        device: "cpu", "cuda", or "auto" for a GPU if there is one.
+        device: "auto" for the accelerator if one works, "cpu", or a kind such as "cuda".
         max_positions: A new length for the position table. A longer table repeats the trained rows.
         tower: "query" or "context" loads only that tower of a bi-encoder.
         true_vocab_size: The number of tokens without padding, which a Megatron checkpoint does not record.

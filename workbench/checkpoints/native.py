@@ -188,6 +188,7 @@ def save_sharded(
     with ExitStack() as writing:
         on_first_rank(lambda: writing.enter_context(store.build(root, job.plan, overwrite=overwrite)))
         writer = dcp.HuggingFaceStorageWriter(str(job.path), save_distributed=True)
+        writer.per_thread_copy_ahead = 0  # Otherwise it opens a stream on this thread's current GPU, which is GPU 0.
         state = {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
         try:
             with warnings.catch_warnings():

@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import warnings
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
@@ -88,14 +89,38 @@ def _extension(name: str) -> str:
     return "installed"
 
 
+def describe_devices() -> str:
+    """Name each device after computing on it. A GPU that is present but that torch cannot use is an error."""
+    import torch
+
+    from workbench.launch import devices
+
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        kind = devices.working_accelerator()
+    if kind is None:
+        built = torch.accelerator.current_accelerator()
+        if built and (count := torch.accelerator.device_count()):
+            reason = " ".join(str(said[0].message).split()) if said else "its driver may be too old"
+            raise RuntimeError(
+                f"torch {torch.__version__} finds {count} {built.type} device(s) but cannot use any: {reason}"
+            )
+        tool = next(filter(shutil.which, ("nvidia-smi", "rocm-smi")), None)
+        return "no accelerator" + (f" for torch {torch.__version__}, although {tool} is here" if tool else "")
+    names = []
+    for index in range(devices.independent_workers(kind)):
+        devices.start_device(device := devices.device_of_rank(kind, index))
+        ones = torch.ones(8, 8, device=device)
+        if (total := float((ones @ ones).sum())) != 8**3:
+            raise RuntimeError(f"{device} computed {total} instead of {8**3}")
+        names.append(devices.device_name(kind))
+    return f"{kind} {'with' if devices.has_bf16(kind) else 'without'} bf16: {', '.join(names)}"
+
+
 def _devices() -> str:
     from workbench.launch import usable_cores
 
-    code = "import torch; print(', '.join(map(torch.cuda.get_device_name, range(torch.cuda.device_count()))))"
-    gpus = _python(code)
-    if not gpus and shutil.which("nvidia-smi"):
-        gpus = "no CUDA GPU for torch, although nvidia-smi is here; check the driver and that torch is a CUDA build"
-    return f"{usable_cores()} cores; {gpus or 'no CUDA GPU'}"
+    return f"{usable_cores()} cores; " + _python(f"from {__name__} import describe_devices as d; print(d())")
 
 
 def _add_ranks(worker: Any) -> float:
@@ -110,10 +135,11 @@ def _add_ranks(worker: Any) -> float:
 def _two_ranks() -> str:
     from workbench import launch
 
-    device = "cuda" if int(_python("import torch; print(torch.cuda.device_count())")) >= 2 else "cpu"
+    code = "import torch; a = torch.accelerator; print(a.device_count() > 1 and a.current_accelerator(True) or 'cpu')"
+    device = _python(code)
     if (totals := launch.run(_add_ranks, ranks=2, distributed=True, device=device)) != [3.0, 3.0]:
         raise RuntimeError(f"1 + 2 gave {totals}")
-    return f"works over {'NCCL' if device == 'cuda' else 'gloo'}"
+    return f"works on {device}"
 
 
 def _kernel() -> str:
@@ -135,7 +161,7 @@ def main(args: argparse.Namespace) -> int:
             (f"{name} in JupyterLab", partial(_extension, folder), _reinstall(name))
             for name, folder in _EXTENSIONS.items()
         ),
-        ("devices", _devices, "repair torch first"),
+        ("devices", _devices, "repair torch first, or else update the driver or install a torch that suits it"),
         ("two-rank job", _two_ranks, "it needs torch.distributed, a loopback interface and a writable TMPDIR"),
         ("notebook kernel", _kernel, "run: python -m ipykernel install --sys-prefix"),
     ]

@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from workbench import store
+from workbench import launch, store
 from workbench.cli.parameters import check_declared, declared, for_papermill
 from workbench.errors import Conflict, InvalidValue, WorkbenchError
 
@@ -97,7 +97,7 @@ def _execute(notebook: Path, output: Path, parameters: dict[str, Any], echo: boo
 
     logging.getLogger("papermill").setLevel(logging.ERROR)
     logging.getLogger("papermill.translators").setLevel(logging.ERROR)
-    with tempfile.TemporaryDirectory(prefix="workbench-") as folder:
+    with tempfile.TemporaryDirectory(prefix="workbench-") as folder, launch.exiting_on_sigterm():
         # Use Unix sockets. Jupyter chooses TCP ports before the kernel binds them, so two runs can choose the same.
         sockets = {"transport": "ipc", "ip": f"{folder}/k"} if len(folder.encode()) <= _LONGEST_SOCKET_FOLDER else {}
         try:

@@ -86,8 +86,7 @@ class Pipeline:
             store.require_space(job.root, int(size * (1 + left / len(shards))), "Finding neighbors")
             setup = partial(_shard_writer, self.index, project, self.earlier_neighbors, split, stored, dtype, step)
             workers = self.resources.workers or default_workers
-            if device == "cuda":
-                launch.resolve_device(device, workers)
+            launch.resolve_device(device, workers)
             launch.run_shards(job, len(shards), setup, workers=workers, device=device, description="Finding neighbors")
 
             def merge() -> dict[str, Any]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from workbench import launch, store
-from workbench.errors import check_bool, check_choice, check_int
+from workbench.errors import check_bool, check_int
 
 
 @dataclass
@@ -19,7 +19,7 @@ class Resources:
     def __post_init__(self) -> None:
         self.workers = None if self.workers is None else check_int("workers", self.workers)
         self.batch_size = check_int("batch_size", self.batch_size)
-        self.device = check_choice("device", self.device, ("auto", "cpu", "cuda"))
+        self.device = launch.check_device(self.device)
         self.overwrite = check_bool("overwrite", self.overwrite)
 
     @property

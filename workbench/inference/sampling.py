@@ -32,7 +32,7 @@ class Sampler:
         self._generator = torch.Generator().manual_seed(check_int("seed", seed, 0))
 
     def draw(self, logits: Tensor) -> int:
-        best = logits.double().cpu().topk(min(self._top_k or len(logits), len(logits)) if self._temperature else 1)
+        best = logits.cpu().double().topk(min(self._top_k or len(logits), len(logits)) if self._temperature else 1)
         shares = ((best.values - best.values[0]) / (self._temperature or 1)).softmax(-1)
         shares[1:][shares.cumsum(-1)[:-1] >= self._top_p] = 0  # The likelier tokens reach top_p without these.
         return int(best.indices[torch.multinomial(shares, 1, generator=self._generator)])

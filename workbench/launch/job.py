@@ -1,8 +1,7 @@
 """Starting, watching and stopping worker processes.
 
-Workers are fresh interpreters, so the caller needs no ``__main__`` guard and may already have used CUDA. On one machine
-their rendezvous is a file, and they listen on loopback only. ``torchrun`` is used only across machines, because it
-listens on every interface.
+Workers are fresh interpreters, so the caller needs no ``__main__`` guard and may already have used a GPU. On one
+machine their rendezvous is a file, and they listen on loopback only.
 """
 
 import json
@@ -16,6 +15,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,9 @@ import cloudpickle
 import psutil
 
 from workbench.errors import InvalidValue, WorkerFailed, check_int
-from workbench.launch.machines import Nodes, network_interface, usable_cores
+from workbench.launch.devices import prepare_group
+from workbench.launch.machines import Nodes, usable_cores
+from workbench.launch.rendezvous import find_route
 from workbench.launch.worker import COMMAND, is_alive
 from workbench.store import naming_a_full_disk
 
@@ -54,7 +56,6 @@ class Job:
                     *lines, unread = (unread + messages.read()).split(b"\n")
                     for line in lines:
                         on_message(json.loads(line))
-                    # The result files decide, because after SIGTERM torchrun fails even if its workers finish.
                     missing = [rank for rank, file in enumerate(self._results) if not file.exists()]
                     if None not in codes and not missing:
                         return [pickle.loads(file.read_bytes()) for file in self._results]
@@ -71,7 +72,7 @@ class Job:
         family: list[psutil.Process] = []
         for process in self._processes:
             if process.poll() is None:
-                with suppress(psutil.Error):  # killpg misses torchrun's workers, which have their own process groups.
+                with suppress(psutil.Error):  # killpg misses children that have process groups of their own.
                     family += psutil.Process(process.pid).children(recursive=True)
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
@@ -140,10 +141,10 @@ def start(
     """
     ranks = check_int("workers", ranks)
     nodes = nodes or Nodes()
-    over_network = distributed and nodes.count > 1
-    if over_network and not nodes.master_addr:
-        raise InvalidValue(f"node_count={nodes.count} needs the address of node 0; pass master_addr.")
-    interface = network_interface(nodes) if over_network else None
+    interface, for_devices = None, prepare_group(device, nodes.count, ranks) if distributed else {}
+    if distributed and nodes.count > 1:
+        address, interface = find_route(nodes)
+        nodes = replace(nodes, master_addr=address)
     try:
         call = cloudpickle.dumps((function, arguments))
     except Exception as error:
@@ -151,12 +152,10 @@ def start(
             f"An argument cannot be sent to worker processes ({error}); make it picklable, or use one worker."
         ) from error
     folder = Path(tempfile.mkdtemp(prefix="workbench-job-"))
-    torchrun = [f"--nnodes={nodes.count}", f"--node-rank={nodes.rank}", f"--nproc-per-node={ranks}"]
-    torchrun += [f"--master-addr={nodes.master_addr}", f"--master-port={nodes.master_port}"]
     settings = {
         "device": device,
         "distributed": distributed,
-        "torchrun": torchrun if over_network else None,
+        "nodes": asdict(nodes),
         "detached": detached,
         "parent": os.getpid(),
         "path": [os.path.abspath(entry) for entry in sys.path],
@@ -171,7 +170,7 @@ def start(
     environment.update({f"{pool}_NUM_THREADS": threads for pool in ("OMP", "MKL", "OPENBLAS", "RAYON")})
     # OpenMP's threads busy-wait after each operation. That is very slow when the notebook also needs a core.
     environment.setdefault("GOMP_SPINCOUNT", "1000")
-    environment["WORKBENCH_PROGRESS"] = "0"
+    environment.update(for_devices, WORKBENCH_PROGRESS="0")
     if nodes.count == 1:
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         environment.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
@@ -188,12 +187,9 @@ def start(
             (folder / "call.pickle").write_bytes(call)
             (folder / "settings.json").write_text(json.dumps(settings))
             (folder / "messages").touch()
-        if over_network:
-            job.spawn(environment, detached)
-        else:
-            for local in range(ranks):
-                place = {"RANK": nodes.rank * ranks + local, "WORLD_SIZE": nodes.count * ranks, "LOCAL_RANK": local}
-                job.spawn(environment | {name: str(n) for name, n in place.items()}, detached)
+        for local in range(ranks):
+            place = {"RANK": nodes.rank * ranks + local, "WORLD_SIZE": nodes.count * ranks, "LOCAL_RANK": local}
+            job.spawn(environment | {name: str(n) for name, n in place.items()}, detached)
     except BaseException:
         job.kill()
         shutil.rmtree(folder, ignore_errors=True)

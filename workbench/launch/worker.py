@@ -3,7 +3,6 @@
 import json
 import os
 import pickle
-import select
 import shutil
 import signal
 import sys
@@ -20,15 +19,19 @@ import cloudpickle
 import psutil
 
 from workbench.errors import WorkbenchError
+from workbench.launch import devices
+from workbench.launch.machines import Nodes
+from workbench.launch.rendezvous import meet
 
 COMMAND = [sys.executable, "-P", "-c", "from workbench.launch.worker import main; main()"]  # The job's folder follows.
-_GRACE_SECONDS = 300
-_signal_pipes: list[int] = []
+GRACE_SECONDS = 600  # How long a worker that has been told to end may take to save its work.
+_deferred: list[threading.Event] = []
+_orphaned = threading.Event()
 
 
 @dataclass(frozen=True)
 class Worker:
-    """The first argument of a launched function. ``device`` is ``"cpu"`` or ``"cuda:N"``."""
+    """The first argument of a launched function. ``device`` is this rank's own, such as ``"cuda:1"``."""
 
     rank: int
     world_size: int
@@ -42,17 +45,13 @@ class Worker:
             file.write(json.dumps(message).encode() + b"\n")
 
     def defer_termination(self) -> threading.Event:
-        """Let SIGTERM set an event instead of ending the process, so that the function can save its work and return.
+        """Return an event that SIGTERM, or the end of the parent, now sets instead of ending this process.
 
-        A scheduler sends SIGTERM to the parent too, so a worker that got it may outlive the parent by a few minutes.
+        The function can then save its work and return. Without a parent, it has ``GRACE_SECONDS`` for that.
         """
         terminating = threading.Event()
         signal.signal(signal.SIGTERM, lambda *_: terminating.set())
-        # The handler runs only after the current torch call returns, but this pipe gets the signal at once.
-        readable, writable = os.pipe()
-        os.set_blocking(writable, False)
-        signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
-        _signal_pipes.append(readable)
+        _deferred.append(terminating)
         return terminating
 
 
@@ -67,9 +66,10 @@ def is_alive(process: psutil.Process) -> bool:
 def _exit_with_parent(folder: Path) -> None:
     """Exit when standard input ends. It is a pipe from the parent, so it ends even if the parent gets ``kill -9``."""
     os.read(0, 1)
-    signalled = _signal_pipes and select.select(_signal_pipes, [], [], 0.5)[0]
-    if signalled and signal.SIGTERM in os.read(_signal_pipes[0], 1 << 16):
-        time.sleep(_GRACE_SECONDS)
+    _orphaned.set()
+    for terminating in _deferred:
+        terminating.set()
+        time.sleep(GRACE_SECONDS)
     shutil.rmtree(folder, ignore_errors=True)
     if os.getpgrp() == os.getpid():  # Kill this worker's child processes too.
         os.killpg(0, signal.SIGKILL)
@@ -77,17 +77,15 @@ def _exit_with_parent(folder: Path) -> None:
 
 
 @contextmanager
-def _process_group(worker: Worker, over_network: bool) -> Iterator[None]:
+def _process_group(worker: Worker, nodes: Nodes) -> Iterator[None]:
     """Join the job's torch process group, and leave it if the block succeeds. After an error, leaving could hang."""
     import torch
     import torch.distributed as dist
 
-    cuda = worker.device != "cpu"
-    if cuda:
-        torch.cuda.set_device(worker.device)
-    backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"
-    rendezvous = "env://" if over_network else f"file://{worker.folder / 'rendezvous'}"
-    dist.init_process_group(backend, rendezvous, rank=worker.rank, world_size=worker.world_size)
+    kind, place = torch.device(worker.device).type, (worker.rank, worker.world_size)
+    store = meet(nodes, *place) if nodes.count > 1 else dist.FileStore(str(worker.folder / "rendezvous"), place[1])
+    backend = "gloo" if kind == "cpu" else f"cpu:gloo,{kind}:{devices.collectives(kind)}"
+    dist.init_process_group(backend, store=store, rank=worker.rank, world_size=worker.world_size)
     yield
     dist.all_reduce(torch.zeros(1))  # A barrier, so that no rank closes a socket that another still reads.
     dist.destroy_process_group()
@@ -109,39 +107,20 @@ def _portable(error: BaseException) -> BaseException | None:
     return None
 
 
-def _torchrun(folder: Path, options: list[str], detached: bool) -> None:
-    """Run torchrun for this node. A thread ends it with the parent, even while it still waits for other nodes."""
-
-    def exit_after_workers() -> None:
-        os.read(0, 1)
-        while any(is_alive(child) for child in psutil.Process().children()):
-            time.sleep(0.1)
-        shutil.rmtree(folder, ignore_errors=True)
-        os._exit(1)
-
-    if not detached:
-        threading.Thread(target=exit_after_workers, daemon=True).start()
-    from torch.distributed.run import main as torchrun
-
-    torchrun([*options, f"--log-dir={folder / 'torchrun'}", "--no-python", *COMMAND, str(folder)])
-
-
 def main() -> None:
     folder = Path(sys.argv[1])
     settings = json.loads((folder / "settings.json").read_text())
-    if "LOCAL_RANK" not in os.environ:
-        return _torchrun(folder, settings["torchrun"], settings["detached"])
     if not settings["detached"]:
         threading.Thread(target=_exit_with_parent, args=(folder,), daemon=True).start()
     sys.path[:] = settings["path"]
     rank, world_size, local_rank = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
-    device = "cpu" if settings["device"] == "cpu" else f"cuda:{local_rank}"
-    worker = Worker(rank, world_size, local_rank, device, folder)
+    worker = Worker(rank, world_size, local_rank, devices.device_of_rank(settings["device"], local_rank), folder)
     if not settings["distributed"]:  # With these set, libraries such as accelerate try to join a process group.
         del os.environ["RANK"], os.environ["WORLD_SIZE"], os.environ["LOCAL_RANK"]
     status = 0
     try:
-        with _process_group(worker, bool(settings["torchrun"])) if settings["distributed"] else nullcontext():
+        devices.start_device(worker.device)
+        with _process_group(worker, Nodes(**settings["nodes"])) if settings["distributed"] else nullcontext():
             function, arguments = pickle.loads((folder / "call.pickle").read_bytes())
             result = function(worker, *arguments)
         _report(folder / f"{local_rank}.result", result)
@@ -151,7 +130,7 @@ def main() -> None:
         with suppress(OSError):  # The log may lie on a full disk.
             print(trace, file=sys.stderr)
         _report(folder / f"{local_rank}.error", (failed_at, rank, trace, _portable(error)))
-    if not psutil.pid_exists(settings["parent"]):
+    if _orphaned.is_set() or not psutil.pid_exists(settings["parent"]):
         shutil.rmtree(folder, ignore_errors=True)
     with suppress(OSError):
         sys.stdout.flush()

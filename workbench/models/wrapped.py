@@ -62,12 +62,17 @@ class WrappedMaskedLM(Model):
             )
         extra = {"token_type_ids": token_type_ids} if self._takes_token_types else {}
 
+        def selected(states: Tensor) -> Tensor:
+            """``select`` is a mask, or the numbers of positions over all rows, which need no waiting for the device."""
+            assert select is not None
+            return states[select] if select.dtype == torch.bool else states.flatten(0, 1).index_select(0, select)
+
         def narrow(_: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor] | None:
             """Give the output layer only the selected positions, which saves most of its work."""
-            return (inputs[0][select],) if select is not None and inputs[0].shape[:2] == select.shape else None
+            return (selected(inputs[0]),) if inputs[0].shape[:-1] == input_ids.shape else None
 
         with ExitStack() as hooks:
             if select is not None and (projection := self.model.get_output_embeddings()) is not None:
                 hooks.enter_context(projection.register_forward_pre_hook(narrow))
             logits = self.model(input_ids=input_ids, attention_mask=attention_mask, **extra).logits
-        return Output(logits[select] if select is not None and logits.dim() == 3 else logits)
+        return Output(selected(logits) if select is not None and logits.dim() == 3 else logits)

@@ -1,5 +1,6 @@
 """Embedding every block once, across workers."""
 
+import copy
 import math
 import shutil
 import warnings
@@ -24,13 +25,14 @@ from workbench.retrieval.blocks import (
     titled_texts,
 )
 from workbench.retrieval.embedders import Embedder, OwnEmbedder, load_embedder
-from workbench.retrieval.embedders.base import pad_rows
+from workbench.retrieval.embedders.base import TOKENIZING, ModelEmbedder, pad_rows
 from workbench.retrieval.embeddings import KIND, VERSION, Embeddings, as_known_in, stored_vectors
 from workbench.retrieval.ids import save_ids
 from workbench.retrieval.own_state import digest_state
 from workbench.retrieval.own_vectors import confirm_vectors, has_noted_state, require_same_vectors, write_note
 
 _FITTING_ROWS = 20_000
+_SHARDS_IN_HAND = 3  # On an accelerator, one shard is tokenized and one is written while a third is embedded.
 _REPLACES = "the vectors that it replaces"
 
 
@@ -55,7 +57,7 @@ class IndexBuilder:
             or a ``RetroInspector`` for its database.
         out: The folder for the vectors.
         batch_size: The most texts that the embedder is given at once.
-        device: Where a model runs: ``"auto"``, ``"cpu"`` or ``"cuda"``.
+        device: Where a model runs: ``"auto"``, ``"cpu"``, or a kind such as ``"cuda"``.
         workers: Processes on this machine; by default one per GPU.
         dump: Also write ``query_tokens``, ``query_logits``, ``block_tokens`` and ``block_logits``, a row a block. An
             ICT block's query is one of its sentences; any other block is its own.
@@ -99,7 +101,7 @@ class IndexBuilder:
         self._out = store.as_path("out", out)
         self._workers = None if workers is None else check_int("workers", workers)
         self._batch_size = check_int("batch_size", batch_size)
-        self._device = check_choice("device", device, ("auto", "cpu", "cuda"))
+        self._device = launch.check_device(device)
         self._dtype = check_choice("dtype", dtype, ("float32", "float16"))
         self._seed = check_int("seed", seed, 0)
         self._nodes = nodes or launch.Nodes()
@@ -151,7 +153,10 @@ class IndexBuilder:
         work = _Work(
             job, embedder.saved_in(job.step_path("embedder")), sides, size, self._batch_size, self._dtype, self.stored
         )
-        launch.run_shards(job, len(shards), work.start, workers=workers, device=device, description="Embedding")
+        threads = _SHARDS_IN_HAND if device != "cpu" and isinstance(embedder, ModelEmbedder) else 1
+        launch.run_shards(
+            job, len(shards), work.start, workers=workers, device=device, threads=threads, description="Embedding"
+        )
         job.finish(partial(self._merge, job, shards))
 
     def _review_shards(self, own: OwnEmbedder, job: store.Build, done: list[str]) -> None:
@@ -175,15 +180,12 @@ class IndexBuilder:
 
     def _placement(self, shards: int) -> tuple[str, int]:
         if not self._embedder.runs_model:
-            if self._device == "cuda":
-                launch.resolve_device("cuda")
+            if self._device != "auto":
+                launch.resolve_device(self._device)
             many_shards = self._embedder.type == "tfidf" and shards > 8
             return "cpu", self._workers or (launch.usable_cores() if many_shards else 1)
-        if launch.resolve_device(self._device, self._workers or 1) == "cpu":
-            return "cpu", self._workers or 1
-        import torch
-
-        return "cuda", self._workers or torch.cuda.device_count()
+        device = launch.resolve_device(self._device, self._workers or 1)
+        return device, self._workers or launch.independent_workers(device)
 
     def _checked_shards(self, job: store.Build, shards: list[str]) -> list[dict[str, Any]]:
         """Each shard's result, after checking that they hold every row exactly once."""
@@ -275,9 +277,10 @@ class _Work:
         recount = self.stored is not None and self.stored.truncated and known.any()
         if known.all() and not recount:
             return vectors, 0
-        (embedder := loaded()).truncated = 0
-        if recount:
-            embedder.block_tokens(blocks, rows[known])
+        with TOKENIZING:
+            (embedder := copy.copy(loaded())).truncated = 0  # Each shard counts on a copy of its own.
+            if recount:
+                embedder.block_tokens(blocks, rows[known])
         if not known.any():
             vectors = embedder.embed_blocks(blocks, rows, self.batch_size, side == "query")
         elif not known.all():
@@ -301,8 +304,9 @@ class _Work:
                 result |= {"dim": vectors.shape[1], "truncated": truncated}
                 result["checksum"] = store.fingerprint(vectors)
             if len(self.sides) > 1:
-                result["pad_id"] = loaded().pad_id
-                tokens, lengths = pad_rows(loaded().block_tokens(blocks, rows, queries), result["pad_id"])
+                with TOKENIZING:
+                    result["pad_id"] = loaded().pad_id
+                    tokens, lengths = pad_rows(loaded().block_tokens(blocks, rows, queries), result["pad_id"])
                 np.save(folder / f"{side}_tokens.npy", tokens.astype(np.int32))
                 np.save(folder / f"{side}_lengths.npy", lengths)
         return result

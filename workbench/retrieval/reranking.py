@@ -9,7 +9,7 @@ import numpy as np
 
 from workbench import launch, store
 from workbench._lazy import is_instance
-from workbench.errors import InvalidValue, check_choice, check_int
+from workbench.errors import InvalidValue, check_int
 from workbench.retrieval.blocks import as_blocks, row_ranges, titled_texts
 from workbench.retrieval.indexes import Found
 from workbench.retrieval.own_state import state_of
@@ -24,7 +24,7 @@ class RerankedRetriever(Retriever):
 
     def __init__(self, first: Retriever, model: Any, candidates: int, device: str) -> None:
         self._first, self._model, self._candidates = first, model, check_int("candidates", candidates)
-        self._device = check_choice("device", device, ("auto", "cpu", "cuda"))
+        self._device = launch.check_device(device)
         self.blocks, self.embeddings, self._folder = first.blocks, first.embeddings, None
         if not isinstance(model, str | os.PathLike):
             if not callable(model):

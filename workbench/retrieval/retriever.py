@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from workbench import launch, store
-from workbench.errors import InvalidValue, check_choice, check_int
+from workbench.errors import InvalidValue, check_int
 from workbench.retrieval.blocks import Blocks, as_blocks, row_ranges, sample_texts
 from workbench.retrieval.builder import IndexBuilder
 from workbench.retrieval.embedders import Embedder, load_embedder
@@ -36,7 +36,7 @@ class QueryEmbedder:
 
     def __init__(self, source: Any, dim: int, device: str = "auto") -> None:
         self._source, self._dim = source, dim
-        self._device = check_choice("device", device, ("auto", "cpu", "cuda"))
+        self._device = launch.check_device(device)
 
     @cached_property
     def _ready(self) -> Embedder:
@@ -58,7 +58,7 @@ class Retriever:
         recall: The recall@10 that an approximate index, given by name, must reach. The default is ``build_retro``'s.
         embedder: What embeds the queries, if the embeddings cannot name it: your own function, or the checkpoint of
             vectors that were imported from Megatron.
-        device: Where queries are embedded: ``"auto"``, ``"cpu"`` or ``"cuda"``.
+        device: Where queries are embedded: ``"auto"``, ``"cpu"``, or a kind such as ``"cuda"``.
     """
 
     def __init__(
@@ -131,7 +131,7 @@ class Retriever:
             out: The folder for the vectors.
             index: How they are searched, as for ``Retriever``.
             recall: The recall@10 that an approximate index must reach.
-            device: Where the embedder runs: ``"auto"``, ``"cpu"`` or ``"cuda"``.
+            device: Where the embedder runs: ``"auto"``, ``"cpu"``, or a kind such as ``"cuda"``.
             options: Further arguments of ``IndexBuilder``, such as ``workers`` or ``overwrite``.
         """
         embedder, blocks = load_embedder(embedder), as_blocks(blocks)
@@ -145,7 +145,7 @@ class Retriever:
             model: A cross-encoder's hub name or folder, a ``CrossEncoder``, or a function from a list of (query,
                 passage) pairs to their scores.
             candidates: How many blocks are reranked. Any further ones follow in their old order.
-            device: Where a named model runs: ``"auto"``, ``"cpu"`` or ``"cuda"``.
+            device: Where a named model runs: ``"auto"``, ``"cpu"``, or a kind such as ``"cuda"``.
         """
         from workbench.retrieval.reranking import RerankedRetriever
 

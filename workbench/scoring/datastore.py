@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from workbench import launch, store
 from workbench.corpus import Tokenizer, as_blend
@@ -154,8 +153,8 @@ class Datastore:
         if not (rows := int(_row_edges(tokens.edges)[-1])):
             raise InvalidValue("The corpus has no document of two tokens, so there is no key; give more text.")
         chosen, shards = _by_distance(index, rows, recall), -(-rows // _SHARD_ROWS)
-        gpus = _gpus(loaded)
-        workers = gpus or 1 if workers is None else check_int("workers", workers)
+        kind = next(loaded.network.module.parameters()).device.type
+        workers = launch.independent_workers(kind) if workers is None else check_int("workers", workers)
 
         def require_space(done: int) -> None:
             """The keys lie on disk twice while their shards are merged."""
@@ -172,7 +171,7 @@ class Datastore:
             if job.needed:
                 require_space(done := sum(job.is_done(launch.shard_name(shard)) for shard in range(shards)))
                 here = loaded if min(workers, shards - done) == 1 else None  # Each other worker loads its own.
-                options: dict[str, Any] = {"workers": workers, "device": "cuda" if gpus else "cpu"}
+                options: dict[str, Any] = {"workers": workers, "device": kind}
                 setup = partial(_setup, here, opened, tokens)
                 launch.run_shards(job, shards, setup, description="Computing keys", **options)
                 job.finish(partial(_merge, job, shards, loaded, text, tokens))
@@ -260,10 +259,6 @@ class Datastore:
         dataset = int(np.searchsorted(edges, number, side="right")) - 1
         origin = names[dataset], number - int(edges[dataset])
         return Passage("".join(pieces[:-1]), self._titles[number], weight, pieces[-1], *origin)
-
-
-def _gpus(model: CausalModel) -> int:
-    return 0 if next(model.network.module.parameters()).device.type == "cpu" else torch.accelerator.device_count()
 
 
 def _setup(loaded: CausalModel | None, opened: Any, tokens: Tokenized, device: str) -> Any:

@@ -15,6 +15,7 @@ from workbench.store.files import (
     fingerprint_file,
     link_or_copy,
     load_array,
+    read_afresh,
     read_json,
     release_read_pages,
     require_space,

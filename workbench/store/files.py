@@ -1,5 +1,6 @@
 """Single files: written atomically, read with clear errors, and fingerprinted by content."""
 
+import errno
 import functools
 import hashlib
 import json
@@ -7,12 +8,13 @@ import mmap
 import os
 import re
 import shutil
+import time
 import uuid
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import xxhash
@@ -22,6 +24,8 @@ from workbench.errors import Damaged, InvalidValue, NotFound, WorkbenchError
 StrPath = str | os.PathLike[str]
 
 _SNAPSHOT = re.compile(r"/(?:models|datasets)--([^/]+)/snapshots/([0-9a-f]{40})(/.*)?$")
+_T = TypeVar("_T")
+_PAUSES = (0.01, 0.05, 0.2, 0.5, 1, 2)  # In seconds, between attempts to read a stale file.
 _REMEMBER_ABOVE_BYTES = 64 << 20
 _RANDOMLY_READ: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
@@ -108,13 +112,27 @@ def write_json(path: Path, value: object) -> None:
         temporary.write_text(to_json(value, indent=1) + "\n", encoding="utf-8")
 
 
+def read_afresh(read: Callable[[], _T]) -> _T:
+    """Repeat ``read`` while it meets a stale file handle, as NFS gives when another machine replaces a file."""
+    for pause in _PAUSES:
+        try:
+            return read()
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+        time.sleep(pause)
+    return read()
+
+
 def read_json(path: Path) -> Any:
     """Read a JSON file. ``json`` itself decodes UTF-8, UTF-16 and UTF-32, as ``read_text`` does."""
     try:
-        return json.loads(path.read_bytes())
+        return json.loads(read_afresh(path.read_bytes))
     except (FileNotFoundError, NotADirectoryError):
         raise NotFound(f"{path} does not exist; check the path, restore it, or build it again.") from None
     except (OSError, ValueError, RecursionError) as error:
+        if isinstance(error, OSError) and error.errno in (errno.ESTALE, errno.EIO):
+            raise WorkbenchError(f"{path} cannot be read ({error.strerror}); check its disk, and try again.") from None
         raise Damaged(f"{path} cannot be read as JSON ({error}); restore it, or build it again.") from None
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import filelock
 
 from workbench.errors import Conflict, InvalidValue, WorkbenchError, WorkerFailed
-from workbench.store.files import check_not_in_megatron_directory, sync
+from workbench.store.files import check_not_in_megatron_directory, read_afresh, sync
 from workbench.store.manifest import MANIFEST, STAGING, read_manifest
 from workbench.store.ownership import (
     PLAN,
@@ -65,17 +65,19 @@ def _is_held(lock: Path) -> bool:
             return False
     except filelock.Timeout:
         return True
-    except OSError:  # The folder is read-only.
-        return False
+    except OSError as error:
+        if error.errno == errno.ESTALE:
+            raise
+        return False  # The folder is read-only.
 
 
 def has_writer(root: Path) -> bool:
-    return _is_held(root / LOCK)
+    return read_afresh(lambda: _is_held(root / LOCK))
 
 
 def has_worker(root: Path) -> bool:
     """Whether any step is running. The workers of other nodes go on for a while after the writer has died."""
-    return any(map(_is_held, (root / STAGING / STEPS).glob("*.lock")))
+    return read_afresh(lambda: any(map(_is_held, (root / STAGING / STEPS).glob("*.lock"))))
 
 
 @contextmanager

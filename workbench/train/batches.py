@@ -3,6 +3,7 @@
 import itertools
 import math
 import signal
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -97,10 +98,9 @@ class Loader:
         ]
 
     def _load(self, training: bool, numbers: range) -> Iterator[list[Batch]]:
-        cuda = self.device.type == "cuda"
         workers = self.objective.config.loader_workers
         if workers is None:
-            workers = 2 if cuda else 0
+            workers = 2 if self.device.type != "cpu" and sys.platform == "linux" else 0  # Forking is unsafe on macOS.
         count = max(1, _TOKENS_AT_ONCE // self.objective.tokens_per_step)
         loader = DataLoader(
             cast(Dataset, numbers),
@@ -108,7 +108,7 @@ class Loader:
             sampler=(slice(start, start + count) for start in range(0, len(numbers), count)),
             collate_fn=partial(self._read, training),  # It gets a slice of the numbers, in a loader process.
             num_workers=workers,
-            pin_memory=cuda,
+            pin_memory=self.device.index is not None,
             worker_init_fn=_ignore_sigterm,
             multiprocessing_context="fork" if workers else None,  # Spawn cannot import a class from a notebook.
         )

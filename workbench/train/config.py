@@ -43,7 +43,8 @@ class TrainConfig:
         whole_word_masking: Mask all the tokens of a word together.
         freeze_base: In a retrofitted GPT, train only the weights that Retro adds. By default this is on for
             the "shared" form, and off for the others.
-        precision: "fp32", or mixed precision with "bf16" or "fp16". Weights and moments stay in fp32.
+        precision: "fp32", or mixed precision with "bf16" or "fp16". Weights and moments stay in fp32. "auto" is bf16
+            on an accelerator that has it, and otherwise fp32. A run that continues keeps its precision.
         activation_checkpointing: Recompute each layer in the backward pass, which saves memory and costs time.
         compile: Run the layers through ``torch.compile``.
         loader_workers: Processes that prepare batches, for each rank. By default 2 on a GPU and 0 on a CPU.
@@ -75,7 +76,7 @@ class TrainConfig:
     mlm_prob: float = 0.15
     whole_word_masking: bool = False
     freeze_base: bool | None = None
-    precision: str = "fp32"
+    precision: str = "auto"
     activation_checkpointing: bool = False
     compile: bool = False
     loader_workers: int | None = None
@@ -105,7 +106,7 @@ class TrainConfig:
         check(check_bool, "whole_word_masking activation_checkpointing compile save_checkpoints")
         check(check_bool, "freeze_base", optional=True)
         check(check_choice, "schedule", ("linear", "cosine", "constant"))
-        check(check_choice, "precision", ("fp32", "bf16", "fp16"))
+        check(check_choice, "precision", ("auto", "fp32", "bf16", "fp16"))
         if self.micro_batch_size and self.global_batch_size % self.micro_batch_size:
             raise InvalidValue(
                 f"global_batch_size={self.global_batch_size} is not a multiple of "

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial, Shard
 from torch.distributed.tensor.parallel import loss_parallel
 
+from workbench.launch import devices
 from workbench.train.objective import Batch, Objective, Outputs
 from workbench.train.parallel import ModelPart
 from workbench.train.ranks import Ranks
@@ -109,12 +110,10 @@ class Engine:
         # Seed dropout from this key, so that a checkpoint needs no RNG state. Tensor-parallel ranks share the seed,
         # because their copies of the residual stream must stay equal.
         key = [config.seed, self.step, self._ranks.stage, self.replica * len(self._batches) + number]
-        index = self.device.index
-        generator = torch.default_generator if index is None else torch.cuda.default_generators[index]
-        generator.manual_seed(int(np.random.SeedSequence(key).generate_state(1)[0]))
+        devices.seed_device(self.device.type, int(np.random.SeedSequence(key).generate_state(1)[0]))
         dtype = _DTYPES.get(config.precision)
         # Autocast's cache is off, because its copies would be stale after FSDP gathers the weights again.
-        with torch.autocast(self.device.type, dtype, enabled=dtype is not None, cache_enabled=False):
+        with torch.autocast(self.device.type, dtype, cache_enabled=False) if dtype else nullcontext():
             result = self._objective.forward(self, self._batches[number], *carried)
         if not isinstance(result, dict):
             return result

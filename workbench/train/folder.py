@@ -18,12 +18,14 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from workbench.errors import Conflict, Damaged, NotFound, WorkbenchError
+from workbench.launch.rendezvous import NODE_WAIT_SECONDS
 from workbench.launch.worker import is_alive
 from workbench.store import (
     MANIFEST,
@@ -33,6 +35,7 @@ from workbench.store import (
     atomic_write,
     has_writer,
     open_folder,
+    read_afresh,
     read_json,
     read_manifest,
     remove,
@@ -42,7 +45,6 @@ from workbench.store import (
 
 KIND, VERSION = "run", 1
 ACTIVE = ("starting", "running")
-NODE_WAIT_SECONDS = 900
 _CONTENTS = ("checkpoints", "metrics.jsonl", "status.json", "tensorboard", "logs")
 
 
@@ -66,7 +68,7 @@ class RunFolder:
 
     @property
     def is_staged(self) -> bool:
-        return self.staging is not None and (self.staging / MANIFEST).exists()
+        return self.staging is not None and read_afresh((self.staging / MANIFEST).exists)
 
     @property
     def home(self) -> Path:
@@ -103,6 +105,10 @@ class RunFolder:
     def stop_file(self) -> Path:
         """Creating this file asks the workers to save and stop."""
         return self.path / ".stop"
+
+    @property
+    def told_to_stop(self) -> bool:
+        return read_afresh(self.stop_file.exists)
 
     def parameters(self) -> dict[str, Any]:
         """The settings that identify the stored run, or an empty dict if there is no readable one."""
@@ -226,7 +232,7 @@ class RunFolder:
 
     def rows(self) -> list[dict[str, Any]]:
         try:
-            content = self._read(lambda folder: (folder / "metrics.jsonl").read_bytes())
+            content = self._read(lambda folder: read_afresh((folder / "metrics.jsonl").read_bytes))
         except FileNotFoundError:
             return []
         rows = []
@@ -262,11 +268,14 @@ class RunFolder:
 
     def checkpoints(self) -> dict[int, Path]:
         """The complete ones, oldest first."""
+        return read_afresh(self._whole_checkpoints)
+
+    def _whole_checkpoints(self) -> dict[int, Path]:
         whole = {}
         for step, path in self._checkpoint_folders().items():
             if (path / MANIFEST).exists() or ((path / STAGING / MANIFEST).exists() and not has_writer(path)):
                 with suppress(WorkbenchError, OSError):
-                    open_folder(path)
+                    read_afresh(partial(open_folder, path))
                     whole[step] = path
         return whole
 

@@ -1,5 +1,6 @@
 """The causal and the masked language-model objective."""
 
+import math
 from abc import abstractmethod
 
 import torch.nn.functional as F
@@ -74,14 +75,22 @@ class MaskedLM(_LanguageModeling):
 
     def prepare(self, batch: Batch) -> Batch:
         batch = super().prepare(batch)
-        select = batch["labels"] != IGNORE
-        select[0, :2] = True  # Select at least two rows: DTensor and torch.compile treat sizes 0 and 1 specially.
-        return batch | {"select": select, "positions": select.flatten().nonzero()[:, 0]}
+        scored = batch["labels"].flatten() != IGNORE
+        # There are at least two positions, because DTensor and torch.compile treat sizes 0 and 1 specially.
+        count = max(2, int(scored.sum()))
+        if self.fixed_shapes:
+            count = self._capacity(len(scored)) if count <= self._capacity(len(scored)) else len(scored)
+        return batch | {"positions": scored.argsort(descending=True, stable=True)[:count]}  # Any others are ignored.
+
+    def _capacity(self, positions: int) -> int:
+        """A number of masked positions that is hardly ever exceeded, even if whole words are masked."""
+        expected = self.config.mlm_prob * positions
+        return min(positions, math.ceil(expected + 8 * math.sqrt(expected)))
 
     def forward(self, engine: Engine, batch: Batch, *carried: Tensor) -> Outputs | Tensor:
-        labels = batch["labels"].flatten()[batch["positions"]]
+        labels = batch["labels"].flatten().index_select(0, batch["positions"])
         if self.model.huggingface is not None:
-            logits = engine.model(batch["input_ids"], batch.get("attention_mask"), select=batch["select"]).logits
+            logits = engine.model(batch["input_ids"], batch.get("attention_mask"), select=batch["positions"]).logits
             return {"loss": F.cross_entropy(logits.float(), labels, reduction="sum")}
         hidden = self._hidden(engine, batch, carried)
         if not engine.last:

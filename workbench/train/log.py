@@ -4,6 +4,7 @@ import math
 import resource
 import sys
 import time
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -29,9 +30,10 @@ def peak_flops(device_name: str, precision: str) -> float | None:
 
 
 def peak_memory(device: torch.device) -> int:
-    """This process's peak memory in bytes: allocated memory on a GPU, or resident memory on a CPU."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
+    """This process's peak memory in bytes: allocated memory on an accelerator that counts it, or else resident."""
+    if device.type not in ("cpu", "lazy"):
+        with suppress(RuntimeError):
+            return torch.accelerator.max_memory_allocated()
     if sys.platform == "darwin":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     with open("/proc/self/status") as status:  # On Linux, getrusage includes the peak of the process that forked us.
@@ -77,7 +79,8 @@ class Log:
 
     def running(self, step: int) -> None:
         if time.monotonic() - self._status_time > 0.5:
-            self._folder.write_status("running", step, **self._latest)
+            with suppress(OSError):  # Only watchers read it, and the next attempt follows soon.
+                self._folder.write_status("running", step, **self._latest)
             self._status_time = time.monotonic()
 
     def end(self, state: str, step: int) -> None:

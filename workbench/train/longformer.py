@@ -1,10 +1,21 @@
-"""Reading the ``input_dir`` of Longformer's pretraining script."""
+"""The ``input_dir`` and the device counts of Longformer's pretraining script."""
 
 from typing import Any
 
 from workbench import store
 from workbench.corpus import Corpus
-from workbench.errors import InvalidValue, NotFound
+from workbench.errors import InvalidValue, NotFound, check_int
+from workbench.launch.devices import working_accelerator
+
+
+def choose_device(gpu_count: int, tpu_core_count: int | None) -> tuple[str, int]:
+    """The kind of device that ``gpu_count`` or ``tpu_core_count`` asks for, and how many a node has. The CPU has 0."""
+    gpus, tpus = check_int("gpu_count", gpu_count, 0), check_int("tpu_core_count", tpu_core_count or 0, 0)
+    if gpus and tpus:
+        raise InvalidValue(f"gpu_count={gpus} and tpu_core_count={tpus} ask for two kinds of device; give only one.")
+    if gpus:
+        return working_accelerator() or "cuda", gpus
+    return "tpu" if tpus else "cpu", tpus
 
 
 def open_input_dir(

@@ -11,7 +11,7 @@ import torch
 
 from workbench import store
 from workbench.errors import InvalidValue, WorkbenchError
-from workbench.launch import Worker
+from workbench.launch import Worker, devices
 from workbench.train import replacing
 from workbench.train.batches import Loader, train_batch
 from workbench.train.engine import Engine
@@ -58,11 +58,13 @@ class _Loop:
         if len(set(ranks.gather(assignment.identity))) > 1:
             raise InvalidValue("The nodes were given different settings or data; run the same command on each.")
 
+        self.objective.fixed_shapes = devices.compiles(ranks.device.type)
         part = ModelPart(self.objective, ranks)
         self.engine = Engine(self.objective, part, ranks)
         part.allocate()
         self.optimizer = Optimizer(part, self.objective, ranks)
         self.state = State(assignment, part, self.optimizer, ranks)
+        devices.end_step(ranks.device.type)
         self.step = assignment.origin.step
         self.log = Log(self.folder, self.step) if ranks.rank == 0 else None
         best = self.folder.best_rows()[-1] if self.log else None
@@ -71,8 +73,7 @@ class _Loop:
         share = config.global_batch_size // layout.dp
         rows = slice(ranks.replica * share, (ranks.replica + 1) * share)
         self.loader = Loader(self.objective, rows, micro_batch_size(config, layout), ranks.device)
-        name = torch.cuda.get_device_name(ranks.device) if ranks.device.type == "cuda" else "cpu"
-        self.peak = peak_flops(name, config.precision)
+        self.peak = peak_flops(devices.device_name(ranks.device.type), config.precision)
         self.flops_per_token = flops_per_token(self.objective)
         self.unread: list[tuple[Metrics, torch.Tensor]] = []  # Metrics and gradient norms, still on the device.
         self.timed_steps, self.busy, self.waited = 0, 0.0, 0.0
@@ -93,7 +94,8 @@ class _Loop:
             self.engine.begin(self.step, True, self.optimizer.loss_scale)
             metrics = self.objective.train_step(self.engine, micro_batches)
             self.unread.append((metrics, self.optimizer.step(config.learning_rate(self.step))))
-            stopping = self.ranks.any(terminating.is_set() or (self.log is not None and self.folder.stop_file.exists()))
+            devices.end_step(self.ranks.device.type)
+            stopping = self.ranks.any(terminating.is_set() or (self.log is not None and self.folder.told_to_stop))
 
             validating = config.val_every > 0 and (self._every(config.val_every) or self.step == config.train_steps)
             logging = validating or self._every(config.log_every) or self.step == config.train_steps
@@ -164,7 +166,10 @@ class _Loop:
 
     def _validate(self, limit: int | None = None) -> dict[str, float]:
         self.engine.begin(self.step, False)
-        metrics = [self.objective.evaluate(self.engine, batches) for batches in self.loader.valid(limit)]
+        metrics = []
+        for batches in self.loader.valid(limit):
+            metrics.append(self.objective.evaluate(self.engine, batches))
+            devices.end_step(self.ranks.device.type)
         means = _means([report for reports in self._collect(metrics) for report in reports])
         if not math.isfinite(means["loss"]):
             raise self._diverged(

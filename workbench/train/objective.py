@@ -65,6 +65,7 @@ class Objective(ABC):
     inputs: dict[str, Any]  # The data's fingerprints and the objective's settings. They must match on resuming.
     tokenizer: Tokenizer | None = None  # It is saved with each checkpoint.
     per_token = True  # Whether "loss" is in nats per token, and so gives bits per token and perplexity.
+    fixed_shapes = False  # The worker sets it on a device that compiles each new shape. ``prepare`` should then pad.
     scored_share = 1.0  # The share of positions that reach the head, for estimates of memory and FLOPs.
 
     def __init__(self, task: Task) -> None:

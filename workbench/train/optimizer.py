@@ -12,6 +12,7 @@ from workbench.train.objective import Objective
 from workbench.train.parallel import ModelPart
 from workbench.train.ranks import Ranks, local
 
+_State = tuple[list[Tensor], list[Tensor], list[Tensor], list[Tensor]]  # Weights, gradients and the two moments.
 _FIRST_LOSS_SCALE = 2.0**16
 _STEPS_BEFORE_DOUBLING = 1000
 
@@ -20,6 +21,8 @@ class Optimizer:
     def __init__(self, part: ModelPart, objective: Objective, ranks: Ranks) -> None:
         config = objective.config
         self._config, self._ranks = config, ranks
+        # Not every device has a fused kernel that can unscale gradients and skip a step.
+        self._update = self._fused_adamw if ranks.device.type in ("cpu", "cuda") else self._plain_adamw
         self._parameters = {name: value for name, value in part.weights().items() if value.requires_grad}
         self._groups: dict[tuple[bool, float], list[str]] = {}  # By whether they decay, and by their rate's factor.
         for name, value in self._parameters.items():
@@ -67,24 +70,12 @@ class Optimizer:
             names = [name for name in group if name in gradients and gradients[name].numel()]
             if not names:
                 continue
-            adamw(
-                [local(self._parameters[name]) for name in names],
-                [gradients[name].contiguous() for name in names],
-                [local(self.moments[moment_name("exp_avg", name)]) for name in names],
-                [local(self.moments[moment_name("exp_avg_sq", name)]) for name in names],
-                [],
-                list(self._updates.repeat(len(names))),
-                fused=True,
-                grad_scale=divisor,
-                found_inf=skipped,
-                amsgrad=False,
-                maximize=False,
-                beta1=config.adam_beta1,
-                beta2=config.adam_beta2,
-                eps=config.adam_epsilon,
-                lr=lr * factor,
-                weight_decay=config.weight_decay if decayed else 0.0,
+            weights, means, squares = (
+                [local(tensors[name if kind is None else moment_name(kind, name)]) for name in names]
+                for tensors, kind in ((self._parameters, None), (self.moments, "exp_avg"), (self.moments, "exp_avg_sq"))
             )
+            state = weights, [gradients[name].contiguous() for name in names], means, squares
+            self._update(state, lr * factor, config.weight_decay if decayed else 0.0, divisor, skipped)
         for value in self._parameters.values():
             value.grad = None
         self._updates += 1 - skipped
@@ -94,11 +85,42 @@ class Optimizer:
             self._good_steps = good % _STEPS_BEFORE_DOUBLING
         return norm
 
+    def _fused_adamw(self, state: _State, lr: float, decay: float, divisor: Tensor, skipped: Tensor) -> None:
+        config = self._config
+        adamw(
+            *state,
+            [],
+            list(self._updates.repeat(len(state[0]))),
+            fused=True,
+            grad_scale=divisor,
+            found_inf=skipped,
+            amsgrad=False,
+            maximize=False,
+            beta1=config.adam_beta1,
+            beta2=config.adam_beta2,
+            eps=config.adam_epsilon,
+            lr=lr,
+            weight_decay=decay,
+        )
+
+    def _plain_adamw(self, state: _State, lr: float, decay: float, divisor: Tensor, skipped: Tensor) -> None:
+        """The same update in plain operations. The rate is a tensor, because a number would be compiled in."""
+        config, count, keep = self._config, self._updates + 1, skipped > 0
+        rate, betas = torch.tensor([lr]).to(divisor.device), (config.adam_beta1, config.adam_beta2)
+        first, second = (1 - torch.full_like(count, beta).pow(count) for beta in betas)
+        for weight, gradient, mean, square in zip(*state, strict=True):
+            gradient = gradient / divisor
+            new_mean = betas[0] * mean + (1 - betas[0]) * gradient
+            new_square = betas[1] * square + (1 - betas[1]) * gradient * gradient
+            change = new_mean / first / ((new_square / second).sqrt() + config.adam_epsilon) + decay * weight
+            for old, new in ((weight, weight - rate * change), (mean, new_mean), (square, new_square)):
+                old.copy_(torch.where(keep, old, new))
+
 
 def _squared_norm(tensors: list[Tensor], device: torch.device) -> Tensor:
     if not tensors:
         return torch.zeros((), device=device)
-    if device.type == "cuda":
+    if device.type != "cpu":
         return torch.nn.utils.get_total_norm(tensors).square()
     # On a CPU, torch's norm sums sequentially in fp32. Its rounding error reaches 1% on a large embedding.
     blocks = [block for tensor in tensors for block in tensor.reshape(-1).split(1 << 16)]

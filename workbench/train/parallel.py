@@ -24,8 +24,8 @@ _HEAD_NORM = re.compile(r"\.(query|key)_norm\.")  # Every tensor-parallel rank a
 
 
 def padded_model(model: ModelConfig, layout: Layout, device_type: str) -> ModelConfig:
-    """Pad the vocabulary to split evenly over ``tp``; on a GPU into multiples of 64, which suit tensor cores."""
-    return model.padded(layout.tp * (64 if device_type == "cuda" else 1))
+    """Pad the vocabulary to split evenly over ``tp``; on an accelerator into multiples of 64, for its kernels."""
+    return model.padded(layout.tp * (1 if device_type == "cpu" else 64))
 
 
 def cut_stage(model: Any, stages: int, stage: int) -> None:

@@ -129,7 +129,8 @@ class RetroLM(Objective):
 
     def prepare(self, batch: Batch) -> Batch:
         check_ids(batch, self.vocab_size)
-        return super().prepare(batch) | {"padded_rows": (~batch["attention_mask"]).any(1).nonzero()}
+        padded = (~batch["attention_mask"]).any(1) | self.fixed_shapes
+        return super().prepare(batch) | {"padded_rows": padded.nonzero()}
 
     def forward(self, engine: Engine, batch: Batch, *carried: Tensor) -> Outputs | Tensor | tuple[Tensor, ...]:
         # Without a mask, attention uses its fastest kernel. A tensor's length is known without waiting for the GPU.

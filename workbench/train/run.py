@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import asyncio
 import math
-import signal
-import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from workbench.errors import WorkbenchError, WorkerFailed
-from workbench.launch import Job, progress
+from workbench.launch import Job, exiting_on_sigterm, progress
+from workbench.launch.worker import GRACE_SECONDS
 from workbench.models import ModelConfig
 from workbench.store import StrPath, as_path, describe, flatten, open_folder, summary_table
 from workbench.train import replacing
@@ -36,7 +35,6 @@ _MAIN_SETTINGS = (
     *("train_steps", "global_batch_size", "seed", "lr"),
 )
 _POLL_SECONDS = 0.1
-_SECONDS_TO_SAVE = 120
 _STARTED: dict[Path, tuple[object, Run]] = {}  # For each folder, this kernel's last run there, and what was asked for.
 _DASHBOARDS: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -44,20 +42,7 @@ _DASHBOARDS: weakref.WeakSet[Any] = weakref.WeakSet()
 def started_here(path: Path, request: object) -> Run | None:
     """The run in ``path``, if this kernel started it for the same ``request`` and it has not been told to stop."""
     asked, run = _STARTED.get(path, (None, None))
-    return run if run and asked == request and run.running and not run.folder.stop_file.exists() else None
-
-
-@contextmanager
-def _raising_on_sigterm() -> Iterator[None]:
-    """Turn SIGTERM, which would end this process at once, into SystemExit, so that the workers can save first."""
-    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
-        yield
-        return
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    return run if run and asked == request and run.running and not run.folder.told_to_stop else None
 
 
 class _Watcher(threading.Thread):
@@ -123,9 +108,8 @@ class Run:
         latest = manifest.summary  # It has the settings that may change when a run continues.
         rows = {"state": status["state"], "step": status["step"], **describe(manifest)}
         rows |= {**latest["config"], **latest["layout"], "device": latest["device"], "model.huggingface": None}
-        defaults = (
-            flatten({"model": ModelConfig().to_dict()}) | asdict(TrainConfig(freeze_base=False)) | asdict(Layout())
-        )
+        defaults = flatten({"model": ModelConfig().to_dict()}) | asdict(Layout())
+        defaults |= asdict(TrainConfig(freeze_base=False, precision="fp32"))
         return summary_table(rows, {name: value for name, value in defaults.items() if name not in _MAIN_SETTINGS})
 
     @property
@@ -140,10 +124,11 @@ class Run:
 
     @property
     def running(self) -> bool:
-        return self._has_workers or self.state in ACTIVE
+        return self.has_workers or self.state in ACTIVE
 
     @property
-    def _has_workers(self) -> bool:
+    def has_workers(self) -> bool:
+        """Whether workers that this object started are still alive. It does not read the folder."""
         return self._watcher is not None and not self._watcher.done.is_set()
 
     @property
@@ -202,27 +187,33 @@ class Run:
                 yield from asyncio.sleep(_POLL_SECONDS).__await__()
         return self._outcome()
 
+    def _glance(self) -> dict[str, Any]:
+        """The status, or an empty dict if it cannot be read just now. That is no reason to stop the workers."""
+        with suppress(WorkbenchError, OSError):
+            return self.folder.status()
+        return {}
+
     @contextmanager
     def _waiting(self) -> Iterator[Callable[[], bool]]:
         """Yield a function that updates a progress bar, and returns whether the run is still going."""
         owned = self._watcher is not None and not self._watcher.detached
 
         def going() -> bool:
-            status = self.folder.status()
+            status = self._glance() if self._watcher else self.folder.status()
             if status.get("loss") is not None:
                 bar.set_postfix(loss=f"{status['loss']:.3f}", refresh=False)
-            bar.update(status["step"] - bar.n)
-            return self._has_workers if self._watcher else status["state"] in ACTIVE
+            bar.update(status.get("step", bar.n) - bar.n)
+            return self.has_workers if self._watcher else status["state"] in ACTIVE
 
         try:
             with (
-                _raising_on_sigterm() if owned else nullcontext(),
-                progress(self.config.train_steps, "Training", "step", initial=self.step) as bar,
+                exiting_on_sigterm() if owned else nullcontext(),
+                progress(self.config.train_steps, "Training", "step", initial=self._glance().get("step", 0)) as bar,
             ):
                 yield going
-        except BaseException as error:
+        except (KeyboardInterrupt, asyncio.CancelledError, SystemExit, GeneratorExit) as error:
             if owned:
-                self.stop(timeout=_SECONDS_TO_SAVE)
+                self.stop(timeout=GRACE_SECONDS)
             if isinstance(error, KeyboardInterrupt | asyncio.CancelledError):
                 # It still ends the cell and those queued after it, but IPython prints this in place of a traceback.
                 then = "Start it again to continue." if owned else "Only the waiting has ended."
@@ -258,7 +249,7 @@ class Run:
             self.folder.stop_file.touch()
             deadline = math.inf if timeout is None else time.monotonic() + timeout
             # Workers that are still starting have nothing to save.
-            while wait and self.running and not (self._watcher and self.state == "starting"):
+            while wait and self.running and not (self._watcher and self._glance().get("state") == "starting"):
                 if time.monotonic() > deadline:
                     break
                 time.sleep(_POLL_SECONDS)
@@ -267,8 +258,8 @@ class Run:
                 f"{self.path} cannot be written ({error.strerror}), so it cannot be told to stop."
             ) from None
         finally:
-            if wait and self._watcher is not None and self._has_workers:
-                starting = self.state == "starting"
+            if wait and self._watcher is not None and self.has_workers:
+                starting = self._glance().get("state") == "starting"
                 self._watcher.killed = True
                 self._watcher.job.kill()
                 self._watcher.done.wait()

@@ -19,12 +19,13 @@ from workbench.checkpoints.source import listed
 from workbench.database import HasDatabase
 from workbench.database.agreement import known_tokenizer
 from workbench.errors import Conflict, InvalidValue, OutOfRange, WorkbenchError, check_bool, check_float, check_int
+from workbench.launch.rendezvous import NODE_WAIT_SECONDS
 from workbench.models import ModelConfig
 from workbench.train import replacing
 from workbench.train.batches import Arrays, train_batch
 from workbench.train.config import TrainConfig, fixed_settings
-from workbench.train.defaults import with_defaults
-from workbench.train.folder import KIND, NODE_WAIT_SECONDS, VERSION, RunFolder
+from workbench.train.defaults import automatic_precision, with_defaults
+from workbench.train.folder import KIND, VERSION, RunFolder
 from workbench.train.ict import InverseCloze
 from workbench.train.language import CausalLM, MaskedLM
 from workbench.train.layout import Layout, check_layout
@@ -68,11 +69,13 @@ class Trainer:
         resume: A checkpoint of another run to continue from, with its step and its optimizer state.
         model_settings: Changes to the model, such as ``{"dropout": 0.0}`` or ``{"max_positions": 4096}``.
         objective: A subclass of ``Objective``. By default the model's kind decides.
-        device: "cpu", "cuda", or "auto" for GPUs if there are any.
+        device: "auto" for the accelerator if one works, "cpu", or a kind such as "cuda", "mps" or "tpu".
         nodes: This machine's place among several; by default that in a SLURM step, or else alone.
         overwrite: Replace a run in ``out`` that has other settings, once the new run has a whole checkpoint.
             One with the same settings is continued.
     """
+
+    config: TrainConfig
 
     def __init__(
         self,
@@ -160,7 +163,7 @@ class Trainer:
             )
 
         # Create the objective again if documents must be dropped, or if the starting weights attended to padding.
-        self._lineage = Lineage(source, self._own_checkpoint() or resumed)
+        self._lineage = Lineage(source, so_far := self._own_checkpoint() or resumed)
         whole, sees_padding = self.objective, self._lineage.inherited.sees_padding
         left_out = self._lineage.left_out(whole, drop_leaks)
         if left_out or sees_padding != task.sees_padding:
@@ -168,6 +171,10 @@ class Trainer:
             self.objective.inputs = whole.inputs  # The plan names the data before any documents are dropped.
             if len(whole.valid) and not len(self.objective.valid):
                 warnings.warn("No validation text is left, so this run is not validated.", stacklevel=2)
+        if self.config.precision == "auto":
+            earlier = ((so_far and so_far.info.state) or {}).get("train_config", {}).get("precision")
+            precision = automatic_precision(self.device, earlier)
+            self.objective.config = self.config = self.config.replace(precision=precision)
 
     def _has_begun_as(self, model: ModelConfig, resumed: Source | None) -> bool:
         """Whether the run to be continued is a Retro of this form."""

@@ -100,14 +100,14 @@ class Dashboard(Page):
     def _body(self) -> str:
         try:
             shown = self._progress()
-        except Exception as error:  # The folder may have been moved or replaced.
-            self._running, shown = False, div("wb-error", error)
+        except Exception as error:  # The folder may have been moved or replaced, or its disk may be away for a while.
+            self._running, shown = self.run.has_workers, div("wb-error", error)
         return div("wb-dashboard", shown, self._curves)
 
     def _progress(self) -> str:
         run = self.run
         running, state, step, steps, left = run.running, run.state, run.step, run.config.train_steps, run.seconds_left
-        stopping = running and run.folder.stop_file.exists()
+        stopping = running and run.folder.told_to_stop
         words = [tag("b", "stopping" if stopping else state)]
         if left is not None:
             words.append(tag("span", f"{timedelta(seconds=round(left))} left"))

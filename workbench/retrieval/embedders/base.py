@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +20,8 @@ Tokens = Sequence[Sequence[int] | np.ndarray]
 Record = dict[str, Any]  # What a manifest stores about the embedder that made its vectors.
 # The most tokens in a batch on a CPU. The activations of a larger batch no longer fit in the processor's cache.
 CPU_BATCH_TOKENS = 2048
+# Threads that embed form a pipeline: while one runs the model, the next tokenizes, and the last writes its vectors.
+TOKENIZING, _RUNNING = threading.Lock(), threading.Lock()
 
 
 class Embedder:
@@ -135,14 +138,24 @@ class ModelEmbedder(Embedder):
         import torch
 
         batches = list(self._batches(np.fromiter(map(len, tokens), np.int64, len(tokens)), batch_size))
-        parts = []
-        with torch.inference_mode():
-            for rows in batches:
-                ids, lengths = pad_rows([tokens[row] for row in rows], self.pad_id)
-                mask = np.arange(ids.shape[1]) < np.maximum(lengths, 1)[:, None]
-                inputs = [torch.from_numpy(part).to(self.device, non_blocking=True) for part in (ids, mask)]
-                parts.append(self._forward(inputs[0], inputs[1], queries))
-            return torch.cat(parts).float().cpu().numpy()[np.argsort(np.concatenate(batches))]
+        padded = [pad_rows([tokens[row] for row in rows], self.pad_id) for rows in batches]
+        masks = [np.arange(ids.shape[1]) < np.maximum(lengths, 1)[:, None] for ids, lengths in padded]
+
+        def on_device(arrays: list[np.ndarray]) -> list[Any]:
+            """One copy for all batches, because a copy from ordinary memory waits for the work before it."""
+            joined = torch.from_numpy(np.concatenate(arrays, axis=None)).to(self.device)
+            parts = joined.split([array.size for array in arrays])
+            return [part.view(array.shape) for part, array in zip(parts, arrays, strict=True)]
+
+        with _RUNNING, torch.inference_mode():
+            inputs = zip(on_device([ids for ids, _ in padded]), on_device(masks), strict=True)
+            vectors = torch.cat([self._forward(ids, mask, queries) for ids, mask in inputs]).float().cpu().numpy()
+        return vectors[np.argsort(np.concatenate(batches))]
+
+    def embed_blocks(self, blocks: Blocks, rows: np.ndarray, batch_size: int, queries: bool = False) -> np.ndarray:
+        with TOKENIZING:
+            tokens = self.block_tokens(blocks, rows, queries)
+        return self.embed_tokens(tokens, queries, batch_size)
 
     def embed(self, texts: Sequence[str], *, queries: bool = False, batch_size: int = 128) -> np.ndarray:
         return self.embed_tokens(self.encode(texts, queries), queries, batch_size)

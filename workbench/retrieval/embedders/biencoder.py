@@ -151,9 +151,6 @@ class BiEncoderEmbedder(ModelEmbedder):
     def encode(self, texts: Sequence[str], queries: bool) -> Tokens:
         return self._framed(None, self._split(texts))
 
-    def embed_blocks(self, blocks: Blocks, rows: np.ndarray, batch_size: int, queries: bool = False) -> np.ndarray:
-        return self.embed_tokens(self.block_tokens(blocks, rows, queries), queries, batch_size)
-
     def block_tokens(self, blocks: Blocks, rows: np.ndarray, queries: bool = False) -> Tokens:
         """A title is a separate input, as in training. ICT blocks of the same tokenizer are not tokenized again."""
         if isinstance(blocks, ICTBlocks) and blocks.tokenizer.fingerprint == self._tokenizer.fingerprint:

@@ -2,11 +2,12 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from workbench import launch
+from workbench.launch.devices import free_memory
 from workbench.retrieval.blocks import sample_rows
 from workbench.retrieval.indexes.base import (
     Database,
@@ -39,34 +40,52 @@ def _faiss_nearest(block: np.ndarray, queries: np.ndarray, k: int) -> Found:
     return -distances, rows
 
 
-def _torch_nearest(block: np.ndarray, queries: np.ndarray, k: int, device: str) -> Found:
-    import torch
+class _OnDevice:
+    """Searches blocks of ``vectors`` on an accelerator. They stay there for later queries, while memory allows."""
 
-    database, asked = (torch.tensor(np.asarray(part), device=device).float() for part in (block, queries))
-    best = [torch.cdist(part, database).topk(k, largest=False) for part in asked.split(1024)]
-    distances, rows = (torch.cat(column).cpu().numpy() for column in zip(*best, strict=True))
-    return -(distances**2), rows
+    def __init__(self, vectors: Matrix, device: str, by_distance: bool) -> None:
+        self._vectors, self._device, self._by_distance = vectors, device, by_distance
+        self._kept: dict[int, tuple[Any, Any]] = {}
+        self._room = free_memory(device) // 2
+
+    def _block(self, start: int) -> tuple[Any, Any]:
+        """The block and its scale. Inner products are in half precision, so it is scaled to where none overflows."""
+        import torch
+
+        if start in self._kept:
+            return self._kept[start]
+        block = torch.tensor(np.asarray(self._vectors[start : start + _ROWS_AT_ONCE])).to(self._device).float()
+        scale = block.norm(dim=1).max().clamp_min(1e-30)
+        block = block if self._by_distance else (block / scale).half()
+        if block.nbytes <= self._room:
+            self._kept[start], self._room = (block, scale), self._room - block.nbytes
+        return block, scale
+
+    def __call__(self, queries: Queries, count: int) -> Found:
+        import torch
+
+        asked = torch.tensor(np.asarray(queries.vectors, np.float32)).to(self._device)
+        norms = asked.norm(dim=1, keepdim=True).clamp_min(1e-30)
+        parts = asked.split(1024) if self._by_distance else (asked / norms).half().split(4096)
+        scores, rows = asked.new_empty((len(asked), 0)), asked.new_empty((len(asked), 0), dtype=torch.int64)
+        for start in range(0, len(self._vectors), _ROWS_AT_ONCE):
+            block, scale = self._block(start)
+            best = [
+                (-torch.cdist(part, block) if self._by_distance else part @ block.T).topk(min(count, len(block)))
+                for part in parts
+            ]
+            found, places = (torch.cat(column) for column in zip(*best, strict=True))
+            scores = torch.cat([scores, -found.square() if self._by_distance else found.float() * norms * scale], 1)
+            scores, order = (each[:, :count] for each in scores.sort(dim=1, descending=True, stable=True))
+            rows = torch.cat([rows, places + start], 1).gather(1, order)
+        return scores.cpu().numpy(), rows.cpu().numpy()
 
 
-def _torch_best(block: np.ndarray, queries: np.ndarray, k: int, device: str) -> Found:
-    """Multiply in half precision. Both sides are scaled first, so that no product overflows."""
-    import torch
-
-    database, asked = (torch.tensor(np.asarray(part), dtype=torch.float32, device=device) for part in (block, queries))
-    scale, norms = database.norm(dim=1).max().clamp_min(1e-30), asked.norm(dim=1, keepdim=True).clamp_min(1e-30)
-    database = (database / scale).half()
-    best = [(part @ database.T).topk(k) for part in (asked / norms).half().split(4096)]
-    scores = torch.cat([part.values for part in best]).float() * norms * scale
-    return scores.cpu().numpy(), torch.cat([part.indices for part in best]).cpu().numpy()
-
-
-def _brute_force(vectors: Matrix, device: str, queries: Queries, count: int, by_distance: bool = False) -> Found:
+def _brute_force(vectors: Matrix, queries: Queries, count: int, by_distance: bool = False) -> Found:
     asked = np.ascontiguousarray(queries.vectors, np.float32)
-    on_cpu, on_gpu = (_faiss_nearest, _torch_nearest) if by_distance else (_faiss_best, _torch_best)
-    search = on_cpu if device == "cpu" else partial(on_gpu, device=device)
     for start in range(0, len(vectors), _ROWS_AT_ONCE):
         block = vectors[start : start + _ROWS_AT_ONCE]
-        scores, rows = search(block, asked, min(count, len(block)))
+        scores, rows = (_faiss_nearest if by_distance else _faiss_best)(block, asked, min(count, len(block)))
         if start == 0:
             best = scores, rows
         else:
@@ -75,14 +94,16 @@ def _brute_force(vectors: Matrix, device: str, queries: Queries, count: int, by_
 
 
 def exact_search(vectors: Matrix, queries: np.ndarray, k: int) -> Found:
-    _, rows = _brute_force(vectors, "cpu", Queries(queries), min(k + SPARE_CANDIDATES, len(vectors)))
+    _, rows = _brute_force(vectors, Queries(queries), min(k + SPARE_CANDIDATES, len(vectors)))
     return rerank(vectors, queries, rows, k)
 
 
 def open_exact(vectors: Matrix, device: str = "cpu", by_distance: bool = False) -> Search:
     """Exact search with a filter. A GPU proposes in half precision, so twice as many candidates are rescored."""
-    propose, depth = partial(_brute_force, vectors, device, by_distance=by_distance), 1 if device == "cpu" else 2
-    return PostFilter(propose, len(vectors), vectors, depth, by_distance=by_distance)
+    if device == "cpu":
+        propose = partial(_brute_force, vectors, by_distance=by_distance)
+        return PostFilter(propose, len(vectors), vectors, by_distance=by_distance)
+    return PostFilter(_OnDevice(vectors, device, by_distance), len(vectors), vectors, 2, by_distance=by_distance)
 
 
 class ExactIndex(Index):
