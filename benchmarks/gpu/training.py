@@ -1,4 +1,4 @@
-"""``Trainer`` beside a plain loop: the whole model compiled, autocast, fused AdamW, and batches already on the device."""
+"""``Trainer`` beside a plain loop: a compiled model, autocast, fused AdamW, and batches already on the device."""
 
 import common
 import torch
