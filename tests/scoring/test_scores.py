@@ -211,4 +211,6 @@ def test_bad_input_is_refused(ours, folder, retro_model, sample_retro, datastore
             wb.perplexity(*arguments)
     with pytest.raises(wb.WorkbenchError, match="no weight or temperature"):
         wb.InContext(sample_retro).tune(ours, texts[0])
+    with pytest.raises(wb.WorkbenchError, match="also pass ensemble=True"):
+        wb.InContext(sample_retro, num_neighbors=2, temperature=0.1)
     assert CausalModel(folder).fingerprint == CausalModel(ours).fingerprint

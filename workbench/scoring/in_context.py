@@ -72,6 +72,8 @@ class InContext(Method):
             check_bool("ensemble", ensemble),
             check_float("temperature", temperature, 1e-9),
         )
+        if self.temperature != 1 and not self.ensemble:
+            raise InvalidValue(f"temperature={temperature} weighs an ensemble's passages; also pass ensemble=True.")
         self.passage_length, self.template = check_int("passage_length", passage_length), template
         split_template(template)
         if self.ensemble and self.num_neighbors > 1:
