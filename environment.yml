@@ -11,9 +11,9 @@ dependencies:
   - cloudpickle>=3.0
   - filelock>=3.24
   - h5py>=3.11
-  - ipykernel>=6.29
+  - ipykernel>=7.3
   - ipywidgets>=8.1
-  - jupyterlab>=4.2
+  - jupyterlab>=4.4
   - markupsafe>=2.1.2
   - matplotlib-base>=3.9
   - numpy>=2.0
