@@ -20,16 +20,24 @@ from workbench.cli import parameters
 
 # What defaults to None and takes a whole number. But for those named below, the others take text.
 COUNTS = {"workers", "seq_length", "micro_batch_size", "train_steps", "num_neighbors", "max_positions", "tp", "pp"}
-COUNTS |= {"true_vocab_size", "node_count", "node_rank", "master_port", "encoder_layers", "window"}
+COUNTS |= {"true_vocab_size", "node_count", "node_rank", "master_port", "encoder_layers", "window", "tpu_core_count"}
 LISTS = {"keep", "remove"}  # These default to None too.
 RELEASED_DEFAULTS = {"drop_leaks": False, "freeze_base": False, "lr": 5e-3, "encoder_layers": 1}
-RELEASED_DEFAULTS |= {"format": "megatron", "cross_attention": "copy_ready"}
-ALWAYS_ANNOTATED = {*LISTS, "where", "add", "text", "questions", "benchmark"}  # Where they default to None.
+RELEASED_DEFAULTS |= {"format": "megatron", "cross_attention": "copy_ready", "bf16": False}
+ALWAYS_ANNOTATED = {
+    *LISTS,
+    "where",
+    "add",
+    "text",
+    "questions",
+    "benchmark",
+    "tpu_core_count",
+}  # If they default to None.
 
 
 def spellings(name, default):
     """Pairs of what a user writes and what the notebook should get."""
-    if isinstance(default, bool) or name in ("drop_leaks", "freeze_base"):
+    if isinstance(default, bool) or name in ("drop_leaks", "freeze_base", "bf16"):
         return [("false", False), ("True", True), ("no", False)]
     if isinstance(default, float) or name in ("recall", "lr"):
         return [("1e-4", 1e-4)]

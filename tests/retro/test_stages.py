@@ -22,7 +22,10 @@ def test_stages_run_one_by_one_and_name_what_is_missing(tmp_path, sample_corpus,
         wb.build_retro(sample_corpus, tmp_path, stages=["index", "query"], **SMALL)
     for stage in ("embed", "index", "query", "chunk"):
         wb.build_retro(sample_corpus, tmp_path, stages=stage, **SMALL)
-    assert snapshot(tmp_path) == snapshot(sample_retro.path)
+    # The shared folder gains a suffix index once another test searches it for exact text.
+    assert snapshot(tmp_path) == {
+        name: data for name, data in snapshot(sample_retro.path).items() if "/suffixes-" not in name
+    }
 
 
 @pytest.fixture

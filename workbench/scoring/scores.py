@@ -75,7 +75,7 @@ class Scores:
         """``documents``, with the mean loss of each under ``"none"`` and under each method."""
         nats = {name: self._by_document(self.tokens[name]) for name in (NONE, *self.methods)}
         losses = pd.DataFrame(nats).div(self.documents["tokens"], axis=0)
-        return self.documents.drop(columns="opening").join(losses, lsuffix="_of_document")
+        return self.documents.drop(columns="opening").rename(columns={n: f"{n}_of_document" for n in nats}).join(losses)
 
     def _paired(self, against: Any) -> tuple[str, np.ndarray]:
         """The label of other scores, and their total loss on each of our documents, which is NaN if they lack it."""

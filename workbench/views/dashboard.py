@@ -32,7 +32,9 @@ class Dashboard(Page):
     """It follows the run until that ends. ``refresh()`` reads the run's folder again at any time."""
 
     _style = STYLE + asset("dashboard.css")
-    _remedy = "A run saves and ends with its kernel, unless it is detached. Run the cells above and this one again to go on."
+    _remedy = (
+        "A run saves and ends with its kernel, unless it is detached. Run the cells above and this one again to go on."
+    )
 
     def __init__(self, run: Run) -> None:
         self.run = run
