@@ -9,6 +9,11 @@ from tests.support import bag_of_words, corpus_of_ids, snapshot
 SMALL = {"chunk_length": 32, "seq_length": 128, "valid_fraction": 0.1, "num_neighbors": 6}
 
 
+def stages_of(folder):
+    """Without a suffix index, which the shared folder gains once another test searches it for exact text."""
+    return {name: content for name, content in snapshot(folder).items() if "/suffixes-" not in name}
+
+
 def test_stages_run_one_by_one_and_name_what_is_missing(tmp_path, sample_corpus, sample_retro):
     with pytest.raises(wb.WorkbenchError, match="'chunk' stage"):
         wb.RetroInspector(tmp_path)
@@ -22,10 +27,7 @@ def test_stages_run_one_by_one_and_name_what_is_missing(tmp_path, sample_corpus,
         wb.build_retro(sample_corpus, tmp_path, stages=["index", "query"], **SMALL)
     for stage in ("embed", "index", "query", "chunk"):
         wb.build_retro(sample_corpus, tmp_path, stages=stage, **SMALL)
-    # The shared folder gains a suffix index once another test searches it for exact text.
-    assert snapshot(tmp_path) == {
-        name: data for name, data in snapshot(sample_retro.path).items() if "/suffixes-" not in name
-    }
+    assert stages_of(tmp_path) == stages_of(sample_retro.path)
 
 
 @pytest.fixture
@@ -71,7 +73,7 @@ def test_a_corrupt_neighbor_file_is_an_error(copy, sample_corpus, sample_retro):
     with pytest.raises(wb.WorkbenchError, match=r"ids\.npy has 0 bytes"):
         wb.RetroInspector(copy)
     wb.build_retro(sample_corpus, copy, **SMALL)
-    assert snapshot(copy) == snapshot(sample_retro.path)
+    assert stages_of(copy) == stages_of(sample_retro.path)
 
 
 @pytest.mark.parametrize(
