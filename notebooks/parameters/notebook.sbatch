@@ -26,12 +26,13 @@ export MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1}
 
 # Each node saves an output notebook of its own. The node count, its rank and node 0's address come from SLURM.
-srun bash -c 'exec workbench run "$1" "$0-node$SLURM_NODEID.ipynb" "${@:2}"' "$name" "$notebook" "$@"
+srun bash -c 'exec workbench run "$1" "$0-node$SLURM_PROCID.ipynb" "${@:2}"' "$name" "$notebook" "$@"
 status=$?
 
 # `workbench run` ends with 143 after SIGTERM. A notebook that has failed, finished or been stopped is not repeated.
 if ((status == 143)); then
     if ((attempt < ${MAX_ATTEMPTS:-50})); then
+        echo "Attempt $attempt has ended, and the job is requeued. To prevent the next: scancel $SLURM_JOB_ID" >&2
         scontrol requeue "$SLURM_JOB_ID"
     else
         echo "The notebook has not finished in $attempt attempts; submit it again, or raise MAX_ATTEMPTS." >&2

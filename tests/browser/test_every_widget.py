@@ -185,7 +185,9 @@ def test_a_mark_that_waited_lands_on_the_pair_that_was_shown(lab):
     with lab.busy():
         next_button(view).click()
         card.get_by_role("button", name="useless").click()
-        card.get_by_label("Comment").fill("still being typed")
+        card.get_by_label("Comment").fill("still being")
+    lab.settle()
+    lab.page.keyboard.type(" typed\n")
     expect(view).to_contain_text("Train sample 31")
     lab.settle()
     columns = ["sample_id", "chunk_id", "neighbor_chunk", "comment"]

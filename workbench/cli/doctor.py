@@ -120,7 +120,7 @@ def describe_devices() -> str:
 def _devices() -> str:
     from workbench.launch import usable_cores
 
-    return f"{usable_cores()} cores; " + _python(f"from {__name__} import describe_devices as d; print(d())")
+    return f"{usable_cores()} usable core(s); " + _python(f"from {__name__} import describe_devices as d; print(d())")
 
 
 def _add_ranks(worker: Any) -> float:

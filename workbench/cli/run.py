@@ -3,6 +3,7 @@
 import argparse
 import os
 import shlex
+import sys
 from pathlib import Path
 
 
@@ -30,7 +31,11 @@ def main(args: argparse.Namespace) -> int:
     values |= {name: parameters.find(name, declared).from_text(text) for name, text in args.parameters}
     values |= dict(args.parameters_raw)
     output = args.output or Path(f"{path.stem}.out.ipynb")
-    running.run_notebook(path, output, values, echo=not args.quiet)
+    try:
+        running.run_notebook(path, output, values, echo=not args.quiet)
+    except SystemExit:
+        print("Ended by SIGTERM. The same command continues from what has been saved.", file=sys.stderr)
+        raise
     if str(output) != os.devnull:
         print(f"Saved {output}. Open it with: jupyter lab {shlex.quote(str(output))}")
     return 0

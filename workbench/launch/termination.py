@@ -44,9 +44,12 @@ def exiting_on_sigterm() -> Iterator[None]:
     """Turn SIGTERM, which would end this process at once, into ``SystemExit(143)``.
 
     The processes that the block has started get the signal first, and their workers may save. A handler that the
-    program has installed stays in place.
+    program has installed stays in place. A Jupyter kernel needs none: it is never a job's first process, and its
+    workers save without it.
     """
-    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+    is_kernel = os.environ.get("JPY_PARENT_PID") == str(os.getppid())
+    is_main = threading.current_thread() is threading.main_thread()
+    if is_kernel or not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
         yield
         return
     earlier = set(psutil.Process().children())

@@ -77,7 +77,13 @@ class HitPage(SamplePage):
         remark = ", ".join(f"{count:,} in {name}" for name, count in counts.items())
         more = button("Show more", "more", class_="wb-live-only")
         rest = heading(note(f"{len(hits):,} of {total:,} are shown."), more) if len(hits) < total else ""
-        return join([caption(label, remark if total else "Capitals, signs and line ends must match."), *cards, rest])
+        return join(
+            [
+                caption(label, remark if total else "Type whole words. Capitals, signs and line ends must match."),
+                *cards,
+                rest,
+            ]
+        )
 
     def _open_hit(self) -> str:
         if self._hit is None:

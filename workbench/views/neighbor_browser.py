@@ -181,7 +181,7 @@ class NeighborBrowser(HitPage):
             )
             cells.append(cell)
         count = min(_SHADING_NEIGHBORS, self._database.num_neighbors)
-        remark = f"Chunks are shaded by the longest run of tokens shared with their first {count} neighbors."
+        remark = f"Each chunk shows its longest run shared with {count} neighbors, shaded as a share of its tokens."
         strip = div("wb-strip wb-long" if len(cells) > 16 else "wb-strip", *cells)
         return caption(f"{self.data_key.capitalize()} sample {self.sample_id}", remark) + strip
 

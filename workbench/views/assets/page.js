@@ -170,6 +170,13 @@ function render({ model, el }) {
     showProgress();
   }
 
+  // A page that lacks the comment being typed waits for its end, or the rest would land on another neighbor.
+  function wouldCutOff(focused, fresh) {
+    const draft = focused && drafts.get(nameOf(focused));
+    if (!draft?.saves || draft.error) return false;
+    return ![...fresh.querySelectorAll(FIELDS)].some((field) => nameOf(field) === draft.name);
+  }
+
   // Nothing moves during a press, so that a click lands on what the reader aimed at.
   function update() {
     if (pressed) return;
@@ -180,10 +187,12 @@ function render({ model, el }) {
     for (const reply of replies.splice(0)) settle(reply);
     if (drawn !== model.get("_html")) {
       const fresh = document.createElement("template");
-      fresh.innerHTML = drawn = model.get("_html");
-      drawing = true;
-      morphChildren(page, fresh.content);
-      drawing = false;
+      fresh.innerHTML = model.get("_html");
+      if (!wouldCutOff(focused, fresh.content)) {
+        [drawn, drawing] = [model.get("_html"), true];
+        morphChildren(page, fresh.content);
+        drawing = false;
+      }
     }
     fillFields();
     setTabStops();
@@ -278,6 +287,7 @@ function render({ model, el }) {
   on(window, "pointerup pointercancel dragend contextmenu", release, true);
   on(window, "keyup", (event) => event.key === " " && release(), true);
   on(window, "blur", release);
+  on(window, "beforeunload", (event) => [...drafts.values()].some(({ saves }) => saves) && event.preventDefault());
   on(root, "mouseover focusin", (event) => light(event.target.closest("[data-lights]")));
   on(root, "mouseleave", () => light(null));
 
