@@ -138,4 +138,4 @@ class Dashboard(Page):
         light = "wb-light-picture" * (min(to_rgb(rcParams["figure.facecolor"])) > 0.5)
         data = base64.b64encode(picture.getvalue()).decode()  # It needs no escaping, whose cache would keep it.
         image = Markup(f'<img class="{light}" alt="Training curves" src="data:image/png;base64,{data}">')
-        self._curves = div(None, f"At step {metrics.step.iloc[-1]:,}: " if known else "", figures) + image
+        self._curves = div(None, f"As of step {metrics.step.iloc[-1]:,}: " if known else "", figures) + image
