@@ -5,7 +5,7 @@
 distilgpt2, smollm2   train the gates on docstrings, and score held-out docstrings and the source of sympy.physics
 neighbors             scores distilgpt2 with 1, 2, 4 and 8 neighbors, after training with 2
 
-The settings were chosen on docstrings. On one thread, smollm2 takes about 40 minutes, and the others 15 each.
+The settings were chosen on docstrings. On one thread, smollm2 takes about an hour, and the others 20 minutes each.
 With --out, finished training is kept for the next call.
 """
 
@@ -56,10 +56,10 @@ def report(label, evaluation):
 def against_the_prompt(out, model, seeds):
     folders = {text: neighbors(out, model, text) for text in TEXTS}
     for seed in seeds:
-        retrofit = wb.load_model(run := trained(model, folders["docstrings"], seed, 1))
+        run = trained(model, folders["docstrings"], seed, 1)
         print(f"{model}, seed {seed}: {run.metrics.seconds_per_step.mean():.1f} s a step")
         for text, retro in folders.items():
-            report(f"{model}, {text}, seed {seed}", retro.evaluate(retrofit, limit=CHUNKS))
+            report(f"{model}, {text}, seed {seed}", retro.evaluate(run, limit=CHUNKS))
             if seed == 0:
                 report(f"{model}, {text}, prompt", retro.evaluate(model, num_neighbors=1, limit=CHUNKS))
 
@@ -68,14 +68,17 @@ def by_number_of_neighbors(out):
     """Eight neighbors fit distilgpt2's prompt only with chunks of 32 tokens."""
     model = MODELS["distilgpt2"]
     retro = neighbors(out, model, "docstrings", 32, 512)
-    readers = {"retrofit": wb.load_model(trained(model, retro, 0, 2)), "prompt": wb.load_model(model)}
-    retro.evaluate(readers["prompt"], limit=1)  # The first call also looks for seen text.
-    for count in (1, 2, 4, 8):
+    readers = {"retrofit": trained(model, retro, 0, 2), "prompt": model}
+    retro.evaluate(model, limit=1)  # The first call also looks for seen text.
+    for length, count in ((512, 1), (512, 2), (512, 4), (512, 8), (1024, 8)):
+        samples = wb.RetroInspector(retro.path, seq_length=length)
         for name, reader in readers.items():
             began = time.process_time()
-            row = retro.evaluate(reader, num_neighbors=count, limit=60).summary(against="random").loc["on"]
-            seconds = time.process_time() - began
-            print(f"{count} neighbors, {name}: gain {gain(row)}, loss {row.loss:.3f}, {seconds:.0f} s", flush=True)
+            row = samples.evaluate(reader, num_neighbors=count, limit=60).summary(against="random").loc["on"]
+            found = (
+                f"gain {gain(row)}, loss {row.loss:.3f}, {time.process_time() - began:.0f} s for {row.chunks} chunks"
+            )
+            print(f"{length} tokens, {count} neighbors, {name}: {found}", flush=True)
 
 
 if __name__ == "__main__":

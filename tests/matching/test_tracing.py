@@ -120,6 +120,7 @@ def test_quotes_equal_a_plain_scan_although_most_text_is_never_sorted(seed, tmp_
     ("name", "content"),
     [
         ("items.txt", "{0}\n{1}\n"),
+        ("ITEMS.TXT", "{0}\r\n{1}"),
         ("items.csv", 'id,text\n0,"{0}"\n1,"{1}"\n'),
         ("items.csv", 'question\n"{0}"\n"{1}"\n'),
         ("items.tsv", "{0}\t['a']\n{1}\t[]\n"),

@@ -38,7 +38,8 @@ def test_it_starts_exactly_equal_to_its_base(family, size, length, count, seed):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @torch.no_grad()
-def test_logits_equal_a_loop_over_transformers(tmp_path, family):
+def test_logits_equal_a_loop_over_transformers(tmp_path, monkeypatch, family):
+    monkeypatch.setattr("workbench.models.shared._CPU_TOKENS", 32)  # The six neighbors take two blocks.
     path = saved(tmp_path / "base", **FAMILIES[family])[1]
     ours, ids, neighbors = wb.load_model(wb.retrofit(path)), tokens(1, 14), tokens(3, 2, 8, seed=1)
     gates = torch.randn(2, 4, generator=torch.Generator().manual_seed(0))

@@ -39,7 +39,7 @@ def _is_path(item: Any) -> bool:
 
 def _read(file: Path) -> list[str]:
     """Every question or text in a file, with or without an answer. In a ``.txt`` file, each line is one."""
-    if file.is_file() and ".txt" in file.suffixes:
+    if file.is_file() and ".txt" in map(str.lower, file.suffixes):
         return [line for line in TextFile(file, None).text().split("\n") if line.strip()]
     reader = QuestionReader(Options({}, text_after_quotes=True), (*QUESTION, *_OTHER_FIELDS), (), False)
     try:

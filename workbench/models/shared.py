@@ -13,6 +13,8 @@ from workbench.models.config import ModelConfig
 from workbench.models.layers import Cache, Layer, Linear
 from workbench.models.positions import Rotation, mask_and_rotation, rotation
 
+_CPU_TOKENS = 512  # A CPU scores neighbors in blocks whose activations stay in its cache.
+
 
 class SharedLayer(Layer):
     """A layer through which the neighbors pass beside the text. Those in ``retro_layers`` also have gates."""
@@ -24,14 +26,24 @@ class SharedLayer(Layer):
 
     def _pass_neighbors(self, encoded: Tensor, span: Span) -> tuple[Tensor, Tensor, Tensor]:
         """Return the neighbors' states after this layer, and their keys and values in it."""
-        attention, x = self.attention, encoded.flatten(0, 2)
+        x = encoded.flatten(0, 2)
         real = None if span.real_neighbors is None else span.real_neighbors[:, span.new_chunks].flatten(0, 2)
+        rows = max(1, _CPU_TOKENS // x.shape[1]) if x.is_cpu and not self.training else len(x)
+        blocks = [
+            self._pass_rows(x[at : at + rows], None if real is None else real[at : at + rows])
+            for at in range(0, len(x), rows)
+        ]
+        x, key, value = (torch.cat(parts) if len(parts) > 1 else parts[0] for parts in zip(*blocks, strict=True))
+        return x.view_as(encoded), key.unflatten(0, encoded.shape[:3]), value.unflatten(0, encoded.shape[:3])
+
+    def _pass_rows(self, x: Tensor, real: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        attention = self.attention
         normed, turn = self.attention_norm(x), rotation(self.config, 0, x.shape[1], x.device)
         (query, key), value = attention.queries_and_keys(normed, turn), attention.heads(attention.value(normed))
         if self.number < self.config.cross_layers[-1]:  # Nothing reads the states after the last gate.
             mask, _ = mask_and_rotation(self.config, x, real, 0)
             x = self.feed_forward(x + self.dropout(attention.out(attention.attend(query, key, value, mask, True))))
-        return x.view_as(encoded), key.unflatten(0, encoded.shape[:3]), value.unflatten(0, encoded.shape[:3])
+        return x, key, value
 
     def forward(  # type: ignore[override]
         self,
