@@ -91,6 +91,6 @@ def test_stop_works_while_fit_blocks_and_the_dashboard_never_lies(lab):
     lab.visit(page.evaluate("jupyterapp.shell.currentWidget.context.path"))
     expect(page.locator(".wb-static img")).to_be_visible()
     expect(page.locator(".wb-static")).to_contain_text("not finished when this was drawn", use_inner_text=True)
-    expect(dead := page.get_by_text("model not found")).to_be_attached()
+    expect(dead := page.get_by_text("model not found")).to_have_count(1)  # The progress bars have left no widget.
     expect(dead).to_be_hidden()
     lab.screenshot("dashboard-reloaded", ".jp-CodeCell:has(.wb-static)")

@@ -6,14 +6,18 @@ import torch
 
 import workbench as wb
 from tests.gpu.test_training import assert_roughly_the_same, watched
-from tests.train.support import assert_same_curves, fit_here, fit_together, make_trainer, tiny
+from tests.train.support import assert_same_curves, fit_here, fit_together, make_trainer, sentences, tiny
 from workbench.train import RetroLM
 
 MODEL = tiny("retro", retro_layers=(1, 2), encoder_layers=1)
 
 
 @pytest.fixture(scope="module")
-def retro(corpus, tmp_path_factory):
+def retro(tmp_path_factory):
+    """Its words are in random order, so that the training text does not quote the validation text."""
+    rng = np.random.default_rng(0)
+    documents = [{"text": " ".join(rng.permutation(text.split()))} for text in sentences(200)]
+    corpus = wb.Corpus.build(documents, tmp_path_factory.mktemp("corpus"), None, 1, vocab_size=301, engine="tokenizers")
     return wb.build_retro(corpus, tmp_path_factory.mktemp("retro"), 4, 16, index="exact", num_neighbors=2, workers=1)
 
 

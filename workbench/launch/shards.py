@@ -31,7 +31,12 @@ def progress(total: int | None, description: str, unit: str = "it", initial: int
     setting = os.environ.get("WORKBENCH_PROGRESS")
     shown = setting != "0" if setting else "ipykernel" in sys.modules or sys.stderr.isatty()
     style = {"unit": unit, "unit_scale": total is not None and total >= 10_000, "leave": False}
-    return tqdm(total=total, desc=description, initial=initial, disable=quiet or not shown, **style)
+    options = {"total": total, "desc": description, "initial": initial, "disable": quiet or not shown, **style}
+    if options["disable"] or not any(base.__module__ == "tqdm.notebook" for base in tqdm.__mro__):
+        return tqdm(**options)
+    from workbench.launch.notebook_bar import NotebookBar
+
+    return NotebookBar(**options)
 
 
 def shard_name(index: int, prefix: str = "shard") -> str:
