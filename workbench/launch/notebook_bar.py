@@ -5,6 +5,8 @@ from typing import Any
 from IPython.display import display
 from tqdm.notebook import tqdm
 
+_CLEAR_PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAQAAAC1HAwCAAAAC0lEQVR4nGNgYAAAAAMAAbitOmMAAAAASUVORK5CYII="
+
 
 class NotebookBar(tqdm):
     _output: Any = None
@@ -17,6 +19,6 @@ class NotebookBar(tqdm):
     def close(self) -> None:
         super().close()
         if self._output is not None:
-            # JupyterLab shows the blank LaTeX. nbval ignores it, and compares the text with that of a new bar.
+            # JupyterLab shows the image. nbval ignores it, and compares the text with that of a new bar.
             output, self._output = self._output, None
-            output.update({"text/plain": self._text, "text/latex": " "}, raw=True)
+            output.update({"text/plain": self._text, "image/png": _CLEAR_PIXEL}, raw=True)
