@@ -78,10 +78,10 @@ class ChunkTable:
     def groups(self, rows: np.ndarray) -> np.ndarray:
         return self.documents["group"][self.owners[rows]]
 
-    def document_rows(self, rows: np.ndarray) -> np.ndarray:
-        """For each row, how many rows its document has."""
+    def document_spans(self, rows: np.ndarray) -> np.ndarray:
+        """(row, 2): the rows at which each row's document starts and ends."""
         documents = self.documents[self.owners[rows]]
-        return np.asarray(documents["end"] - documents["start"])
+        return np.column_stack([documents["start"], documents["end"]])
 
     def find(self, dataset: int, document: int) -> int:
         """The row of ``documents`` at which this document is, or would be."""

@@ -108,7 +108,7 @@ class Project:
     def database(self) -> Database:
         """What the index searches."""
         table = self.table("train")
-        return Database(table, self.vectors("train"), table)
+        return Database(table, self.vectors("train"), table, chunks_ask=True)
 
     def stored_index(self, rows: int) -> Index:
         return stored_index(self.stage("index")["parameters"]["index"], rows)
@@ -147,7 +147,8 @@ class Searcher:
     ) -> None:
         self.index, self._chunks, self._asking, self._first = index, project.table("train"), asking, first
         folder, vectors = project.folder("index"), project.vectors("train")
-        database = Database(self._chunks, vectors[first:] if first else vectors, self._chunks)
+        vectors = vectors[first:] if first else vectors
+        database = Database(self._chunks, vectors, self._chunks, chunks_ask=asking is not None)
         self._search = index.open(database, folder, store.open_folder(folder, INDEX, VERSION).summary, device)
         self._where = where.compile(self._chunks, asking) if (where := project.restriction) else None
 
@@ -158,11 +159,12 @@ class Searcher:
         def allowed(numbers: np.ndarray, rows: np.ndarray) -> np.ndarray:
             mask = self._chunks.has_text(rows := rows + self._first)
             if groups is not None:
-                mask &= self._chunks.groups(rows) != groups[numbers, None]
+                mask = mask & (self._chunks.groups(rows) != groups[numbers, None])
             return mask & self._where(None if groups is None else asked[numbers], rows) if self._where else mask
 
-        own_rows = None if self._asking is None else self._asking.document_rows(asked)
-        scores, ids = self._search(queries, k, Filter(allowed, own_rows))
+        is_database = self._asking is not None and self._asking.fingerprint == self._chunks.fingerprint
+        own = np.maximum(self._chunks.document_spans(asked) - self._first, 0) if is_database else None
+        scores, ids = self._search(queries, k, Filter(allowed, own))
         return scores, np.where(ids >= 0, ids + self._first, -1)
 
 

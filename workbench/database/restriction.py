@@ -114,7 +114,7 @@ class Restriction:
             mask = allowed[documents := database.owners[rows]]
             for ours, compare, theirs, owners in pairs:
                 asked = theirs[owners[queries]][:, None]
-                mask &= (asked > 0) & compare(ours[documents], asked)
+                mask = mask & (asked > 0) & compare(ours[documents], asked)
             return mask
 
         return allows

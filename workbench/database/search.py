@@ -18,7 +18,7 @@ from workbench.retrieval import Embeddings
 from workbench.retrieval.blocks import sample_rows
 from workbench.retrieval.embedders import Embedder, OwnEmbedder
 from workbench.retrieval.indexes import Found, Queries
-from workbench.retrieval.indexes.bm25 import Bm25
+from workbench.retrieval.indexes.postings import Postings
 from workbench.retrieval.own_state import state_of
 
 
@@ -114,9 +114,9 @@ class FolderSearch(Search):
         return Searcher(project.stored_index(len(self.database)), project)
 
     @cached_property
-    def _bm25(self) -> Bm25:
+    def _bm25(self) -> Postings:
         self.database.check_unchanged("index")
-        return Bm25(self.database.project.folder("index"))
+        return Postings(self.database.project.folder("index"))
 
     def __call__(self, texts: list[str], k: int, *, queries: bool = True) -> Found:
         vectors = self.loaded_embedder.embed(texts, queries=queries) if self._searcher.index.uses_vectors else None
@@ -138,5 +138,5 @@ class FolderSearch(Search):
     def tokenize(self, text: str) -> list[int]:
         stages = self.database.project.stages
         if "index" in stages and "embed" not in stages:
-            return [int(word) for word in self._bm25.word_ids([text])[0]]
+            return [int(word) for word in self._bm25.vocabulary.look_up([text])[0]]
         return self.embedder.tokenize(text)

@@ -45,6 +45,13 @@ def row_ranges(count: int, size: int = 8192) -> Iterator[np.ndarray]:
     return (np.arange(start, min(start + size, count)) for start in range(0, count, size))
 
 
+def spanned(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """The numbers in each ``range(start, start + size)``, one range after the other."""
+    places = np.repeat(starts - np.cumsum(sizes) + sizes, sizes)
+    places += np.arange(len(places))
+    return places
+
+
 def sample_rows(count: int, size: int, seed: int) -> np.ndarray:
     """At most ``size`` of ``count`` rows, ascending."""
     return np.sort(np.random.default_rng(seed).choice(count, size, replace=False)) if size < count else np.arange(count)

@@ -13,10 +13,11 @@ import pandas as pd
 from workbench.errors import InvalidValue, check_float, check_int, check_labelled
 from workbench.retrieval.embeddings import Embeddings
 from workbench.retrieval.indexes.base import Filter, Found
-from workbench.retrieval.indexes.exact import RecallTest, exact_search
+from workbench.retrieval.indexes.exact import exact_search
 from workbench.retrieval.indexes.faiss_index import Faiss, explaining_errors
 from workbench.retrieval.indexes.lsh import LSHIndex
 from workbench.retrieval.indexes.ranking import SPARE_CANDIDATES, rerank
+from workbench.retrieval.indexes.tuning import RecallTest
 from workbench.retrieval.vectors import as_vectors, check_finite
 
 _ENOUGH_RECALL = 0.995
@@ -130,7 +131,7 @@ def compare_indexes(
             began = time.perf_counter()
             _, found = search()
             ms = 1000 * (time.perf_counter() - began) / len(asked)
-            recall = test.recall_of(found)
+            recall = test.recall_of(found).mean
             rows.append((label, setting, recall, scanned, ms))
             if recall >= _ENOUGH_RECALL or scanned >= max_scanned:
                 break

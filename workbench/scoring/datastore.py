@@ -36,8 +36,8 @@ class _Keys:
     def groups(self, rows: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.edges, rows, side="right") - 1
 
-    def document_rows(self, rows: np.ndarray) -> np.ndarray:
-        return np.asarray(np.diff(self.edges)[self.groups(rows)])
+    def document_spans(self, rows: np.ndarray) -> np.ndarray:
+        return self.edges[self.groups(rows)[:, None] + [0, 1]]
 
 
 def _row_edges(token_edges: np.ndarray) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import math
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,14 +10,26 @@ import psutil
 
 from workbench import launch, store
 from workbench.errors import Damaged
-from workbench.retrieval.indexes.base import Database, Found, Index, Queries, Schedule, Search, Summary, Task
-from workbench.retrieval.indexes.exact import RecallTest
+from workbench.retrieval.indexes import inverted
+from workbench.retrieval.indexes.base import (
+    Database,
+    Filter,
+    Found,
+    Index,
+    Queries,
+    Schedule,
+    Search,
+    Summary,
+    Task,
+    shard_for_lists,
+)
+from workbench.retrieval.indexes.exact import scan
 from workbench.retrieval.indexes.faiss_index import Faiss, check_rows, explaining_errors, structure_of
-from workbench.retrieval.indexes.ranking import PostFilter, probe_until_full
+from workbench.retrieval.indexes.ranking import PostFilter, Rescored, probe_until_full
+from workbench.retrieval.indexes.tuning import RecallTest, tune
 
 AUTOMATIC = "approximate"  # The name of a factory string that is chosen later, when the dimension is known.
 _USUAL_DIM = 768  # Stands in for the real dimension, so that a factory string is checked before anything is embedded.
-_MOST_DEPTH = 32
 SHARD_ROWS = 1 << 19
 _MOST_SHARDS = 512  # The merge maps every shard at once.
 _FLAT_QUANTIZER_ROWS = 20_000_000
@@ -87,9 +99,7 @@ class FaissIndex(Index):
         return _search(Faiss.read(folder, mapped=True), database, summary["effort"], summary["depth"])
 
     def schedule(self, rows: int, queries: int, device: str) -> Schedule:
-        """A shard is large enough that many of its queries probe each list, which is what ``inverted`` needs."""
-        shard_queries = int(np.clip(2 ** round(math.log2(48 * math.sqrt(rows))), 1 << 13, 1 << 17))
-        return Schedule("cpu", launch.usable_cores() if queries > 100_000 else 1, shard_queries)
+        return Schedule("cpu", launch.usable_cores() if queries > 100_000 else 1, shard_for_lists(rows))
 
 
 def _train(task: Task) -> Faiss:
@@ -116,28 +126,31 @@ def _fill_shard(size: int, task: Task, shard: int, folder: Path) -> int:
 
 
 def _search(filled: Faiss, database: Database, effort: int, depth: int) -> Search:
-    lists, vectors = filled.structure.lists, database.vectors
+    lists, size = filled.structure.lists, len(database.vectors)
+    exactly = partial(scan, database.vectors, database.by_distance)
 
-    def propose(queries: Queries, count: int) -> Found:
-        asked = np.ascontiguousarray(queries.vectors, np.float32)
-        # The count is large when the filter has removed many rows, such as a long document's. Then probe more lists.
-        probes = effort + 2 * count * lists // len(vectors)
-        return probe_until_full(lambda part, width: filled.search(part, count, width), asked, probes, lists, 4)
+    def search(queries: Queries, count: int, only: Filter, width: int) -> Found:
+        filled.set_effort(width, count)
+        if inverted.is_faster(filled.index, len(queries)):
+            return inverted.search_by_list(filled.index, np.asarray(queries.vectors), count, only)
 
-    return PostFilter(propose, len(vectors), vectors, depth, by_distance=database.by_distance)
+        def unfiltered(asked: Queries, fetch: int) -> Found:
+            rows = filled.search(np.asarray(asked.vectors), fetch, width)[1]
+            return np.broadcast_to(-np.arange(fetch, dtype=np.float32), rows.shape), rows  # Only their order counts.
+
+        return PostFilter(unfiltered, size, exactly)(queries, count, only)
+
+    def propose(queries: Queries, count: int, only: Filter) -> Found:
+        if not lists:
+            return search(queries, count, only, effort)
+        return probe_until_full(search, queries, count, only, effort + 2 * count * lists // size, lists, size)
+
+    return Rescored(propose, database.vectors, depth, database.by_distance)
 
 
 def _tune(filled: Faiss, task: Task) -> Summary:
-    """Raise ``effort`` (nprobe or efSearch) or ``depth`` (reranking), whichever helps more, to the target recall."""
-    database = task.open_database()
+    """``effort`` is faiss's nprobe or efSearch."""
+    database, most = task.open_database(), max(filled.structure.lists, 64)
     test = RecallTest.of_own_rows(database.vectors, database.documents, task.seed, by_distance=database.by_distance)
-    recall = cache(lambda effort, depth: test.measure(_search(filled, database, effort, depth)))
-    effort = depth = 1
-    while recall(effort, depth) < task.recall:
-        wider = [(math.ceil(1.2 * effort), depth)] if effort < max(filled.structure.lists, 64) else []
-        deeper = [(effort, 2 * depth)] if depth < _MOST_DEPTH else []
-        if not wider + deeper:
-            break
-        # Doubling the depth is expensive, so it must gain a little more recall than searching more widely does.
-        effort, depth = max(wider + deeper, key=lambda step: recall(*step) - 0.003 * (step[1] > depth))
-    return {"recall": recall(effort, depth), "effort": effort, "depth": depth}
+    recall, effort, depth = tune(lambda *step: test.measure(_search(filled, database, *step)), task.recall, most)
+    return {"recall": recall.mean, "effort": effort, "depth": depth}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,20 +38,29 @@ class Queries:
 class Filter:
     """Which rows each query may find. The default allows every row."""
 
-    # From query numbers (query,) and rows (query, candidate) to a mask with the shape of the rows.
+    # From query numbers (query,) and rows to a mask. The rows are (query, candidate), or (1, candidate) for all alike.
     allows: Callable[[np.ndarray, np.ndarray], np.ndarray] = lambda numbers, rows: rows >= 0
-    forbidden: np.ndarray | None = None  # An estimate of how many rows each query may not find. It only saves time.
+    # (query, 2): the start and end of the query's own document, whose rows ``allows`` refuses. It only saves time.
+    own: np.ndarray | None = None
+
+    def take(self, chosen: np.ndarray) -> Filter:
+        """The filter for ``queries.take(chosen)``."""
+        own = None if self.own is None else self.own[chosen]
+        return Filter(lambda numbers, rows: self.allows(chosen[numbers], rows), own)
+
+    def own_sizes(self, queries: int) -> np.ndarray:
+        return np.zeros(queries, np.int64) if self.own is None else self.own[:, 1] - self.own[:, 0]
 
 
 Search = Callable[[Queries, int, Filter], Found]  # Gives the best k rows that the filter allows.
 
 
 class Documents(Protocol):
-    """For each of some rows: its group, whose rows must not find each other, and the size of its document."""
+    """For each of some rows: its group, whose rows must not find each other, and its document's start and end."""
 
     def groups(self, rows: np.ndarray) -> np.ndarray: ...
 
-    def document_rows(self, rows: np.ndarray) -> np.ndarray: ...
+    def document_spans(self, rows: np.ndarray) -> np.ndarray: ...
 
 
 @dataclass(frozen=True)
@@ -61,6 +71,7 @@ class Database:
     vectors: Any = None
     documents: Documents | None = None
     by_distance: bool = False  # Score by minus the squared L2 distance. Only exact search and faiss's indexes can.
+    chunks_ask: bool = False  # The queries are chunks like the rows, and not typed text.
 
 
 @dataclass(frozen=True)
@@ -83,6 +94,11 @@ class Schedule(NamedTuple):
     device: str = "cpu"
     workers: int = 1
     shard_queries: int = 8192
+
+
+def shard_for_lists(rows: int) -> int:
+    """So many queries that many of them read each inverted list, and can score its rows together."""
+    return int(np.clip(2 ** round(math.log2(48 * math.sqrt(rows))), 1 << 13, 1 << 17))
 
 
 class Index:

@@ -4,22 +4,30 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from workbench import launch, store
-from workbench.retrieval.blocks import row_ranges
-from workbench.retrieval.indexes.base import Database, Found, Index, Queries, Schedule, Search, Summary, Task
-from workbench.retrieval.indexes.exact import RecallTest
+from workbench.retrieval.blocks import row_ranges, spanned
+from workbench.retrieval.indexes.base import Database, Filter, Found, Index, Queries, Schedule, Search, Summary, Task
 from workbench.retrieval.indexes.hashing import CrossPolytope, HashSettings
-from workbench.retrieval.indexes.ranking import PostFilter, probe_until_full, rerank
+from workbench.retrieval.indexes.ranking import (
+    SPARE_CANDIDATES,
+    Rescored,
+    inner_products,
+    nothing_found,
+    probe_until_full,
+    rerank,
+)
+from workbench.retrieval.indexes.selection import Best
 from workbench.retrieval.indexes.stacked import Stacked
+from workbench.retrieval.indexes.tuning import Recall, RecallTest
 from workbench.retrieval.vectors import check_finite
 
-_ENTRIES_AT_ONCE = 1 << 20
-_SPARE_CANDIDATES = 8
+_ENTRIES_AT_ONCE, _PAIRS_AT_ONCE, _QUERY_BITS = 1 << 22, 1 << 14, 9
 SHARD_ROWS = 1 << 16
 _TABLES, _MOST_BUCKETS, _ROWS_PER_BUCKET = 8, 2048, 16  # The size of ``index="lsh"``.
 # The tuner's cost model: scoring one row takes as long as 4 of the hash's dot products, or reading 4 bucket entries.
@@ -69,19 +77,7 @@ def merge_shards(job: store.Build, rows: int) -> None:
             offsets.append([np.concatenate([[0], np.cumsum(np.bincount(buckets, minlength=hasher.buckets))])])
 
 
-def _inner_products(vectors: np.ndarray, rows: np.ndarray, queries: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-    """The inner product of ``vectors[rows[i]]`` and ``queries[numbers[i]]``, for each i."""
-    scores = np.empty(len(rows), np.float32)
-    if vectors.dtype == np.float32 and vectors.flags.c_contiguous:  # faiss reads these rows without copying them.
-        import faiss
-
-        faiss.pairwise_indexed_inner_product(
-            vectors.shape[1], len(rows), *map(faiss.swig_ptr, (vectors, rows, queries, numbers, scores))
-        )
-        return scores
-    for part in row_ranges(len(rows), 2048):
-        scores[part] = np.einsum("rd,rd->r", vectors[rows[part]].astype(np.float32), queries[numbers[part]])
-    return scores
+_Candidates = tuple[np.ndarray, np.ndarray, int]
 
 
 class Members(NamedTuple):
@@ -105,11 +101,12 @@ class Members(NamedTuple):
         starts = self.offsets[each, buckets]
         return starts + each * self.rows.shape[1], self.offsets[each, buckets + 1] - starts
 
-    def keys(self, starts: np.ndarray, counts: np.ndarray, size: int) -> np.ndarray:
-        """``query * size + row`` for each row in these spans."""
-        lengths = counts.ravel()
-        places = np.repeat(starts.ravel() - np.cumsum(lengths) + lengths, lengths) + np.arange(lengths.sum())
-        return np.repeat(np.arange(len(counts)) * size, counts.sum((1, 2))) + self.rows.reshape(-1)[places]
+    def keys(self, starts: np.ndarray, counts: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        """``row << _QUERY_BITS | query`` for each row in these spans."""
+        keys = self.rows.reshape(-1).take(spanned(starts.ravel(), counts.ravel())).astype(dtype, copy=False)
+        keys <<= _QUERY_BITS
+        keys |= np.repeat(np.arange(len(counts), dtype=dtype), counts.sum((1, 2)))
+        return keys
 
 
 class Tables:
@@ -131,22 +128,23 @@ class Tables:
         pieces = [rows[table, offsets[table, bucket] : offsets[table, bucket + 1]] for rows, offsets in self._members]
         return np.concatenate(pieces, dtype=np.int64)
 
-    def _candidates(self, queries: np.ndarray, tables: int, probes: int) -> Iterator[tuple[slice, np.ndarray, int]]:
-        """Yield a slice of the queries, their candidates, and the number of bucket entries that were read.
+    def _candidates(self, queries: np.ndarray, tables: int, probes: int) -> Iterator[_Candidates]:
+        """Yield the numbers of some queries, their candidates' keys, and how many bucket entries were read.
 
-        A candidate is the key ``query * size + row``. Sorting the keys removes rows that several tables found.
+        Sorting the keys removes what several tables found, and lets all the queries share one pass over the vectors.
         """
-        step = max(1, _ENTRIES_AT_ONCE // (tables * probes))
-        for first in range(0, len(queries), step):
-            buckets = self.hasher.probe(queries[first : first + step], tables, probes)
+        dtype = np.dtype(np.int32 if len(self.vectors) << _QUERY_BITS < 2**31 else np.int64)
+        for numbers in row_ranges(len(queries), min(1 << _QUERY_BITS, max(1, _ENTRIES_AT_ONCE // (tables * probes)))):
+            buckets = self.hasher.probe(queries[numbers], tables, probes)
             spans = [(part, *part.spans(buckets)) for part in self._members]
             totals = np.sum([counts.sum((1, 2)) for _, _, counts in spans], 0)
             edges = [0, *(np.flatnonzero(np.diff(np.cumsum(totals) // _ENTRIES_AT_ONCE)) + 1).tolist(), len(totals)]
             for low, high in itertools.pairwise(edges):
-                found = [part.keys(starts[low:high], n[low:high], len(self.vectors)) for part, starts, n in spans]
-                keys = np.concatenate(found)
+                keys = np.concatenate([part.keys(starts[low:high], n[low:high], dtype) for part, starts, n in spans])
                 keys.sort()
-                yield slice(first + low, first + high), keys[np.diff(keys, prepend=-1) > 0], len(keys)
+                first = np.ones(len(keys), bool)
+                np.not_equal(keys[1:], keys[:-1], out=first[1:])
+                yield numbers[low:high], keys.compress(first), len(keys)
 
     def work(self, queries: np.ndarray, tables: int, probes: int) -> tuple[float, float]:
         """How many distinct rows a query scores, and how many bucket entries it reads, on average."""
@@ -154,26 +152,23 @@ class Tables:
         rows, entries = np.sum(counts, 0) / len(queries)
         return float(rows), float(entries)
 
+    def best(self, tables: int, queries: Queries, k: int, only: Filter, probes: int) -> Found:
+        """The best of the allowed rows in the probed buckets."""
+        (scores, rows), asked = nothing_found(len(queries), k), np.asarray(queries.vectors)
+        for part, keys, _ in self._candidates(asked, tables, probes):
+            best, vectors = Best(len(part), k, only.take(part)), np.ascontiguousarray(asked[part], np.float32)
+            for start in range(0, len(keys), _PAIRS_AT_ONCE):
+                pairs = keys[start : start + _PAIRS_AT_ONCE].astype(np.int64, copy=False)
+                numbers, found = pairs & ((1 << _QUERY_BITS) - 1), pairs >> _QUERY_BITS
+                for stored, inside, own_rows in self.vectors.locate(found):
+                    asking = numbers[inside]
+                    best.offer_pairs(asking, inner_products(stored, own_rows, vectors, asking), found[inside])
+            scores[part], rows[part] = best.found()
+        return scores, rows
+
     def search(self, queries: np.ndarray, k: int, tables: int, probes: int) -> Found:
-        size, kept = len(self.vectors), min(k + _SPARE_CANDIDATES, len(self.vectors))
-        best, single = np.full((len(queries), kept), -1), np.ascontiguousarray(queries, np.float32)
-        for part, keys, _ in self._candidates(queries, tables, probes):
-            if not len(keys):
-                continue
-            numbers, rows = np.divmod(keys, size)
-            scores = np.empty(len(keys), np.float32)
-            for vectors, inside, own_rows in self.vectors.locate(rows):
-                scores[inside] = _inner_products(vectors, own_rows, single[part], numbers[inside])
-            edges = numbers.searchsorted(np.arange(part.stop - part.start + 1))
-            padded = np.full((len(edges) - 1, max(kept, np.diff(edges).max())), -np.inf, np.float32)
-            padded[numbers, np.arange(len(keys)) - edges[numbers]] = scores
-            # Rows that tie with the last kept score stay in, so that the lowest rows win among equal vectors.
-            good = np.flatnonzero(scores >= np.partition(padded, -kept, axis=1)[numbers, -kept])
-            good = good[np.lexsort((-scores[good], numbers[good]))]
-            places = np.arange(len(good)) - numbers[good].searchsorted(numbers[good])
-            good, places = good[places < kept], places[places < kept]
-            best[part.start + numbers[good], places] = rows[good]
-        return rerank(self.vectors, single, best, k)
+        kept = min(k + SPARE_CANDIDATES, len(self.vectors))
+        return rerank(self.vectors, queries, self.best(tables, Queries(queries), kept, Filter(), probes)[1], k)
 
     def probes_needed(self, queries: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """(query, target, table): the fewest probes that find each of ``rows``, using the tables up to that one."""
@@ -191,13 +186,11 @@ class Tables:
         for tables in np.unique(choices)[::-1].tolist():
             levels = needed[..., tables - 1]
             for probes in np.unique(levels[levels >= np.quantile(levels[real], recall, method="lower")]).tolist():
-                hits = (real & (levels <= probes)).sum(1)
-                reached = float(hits.sum() / wanted.sum())
-                if reached - 2 * (hits / wanted).std() / math.sqrt(len(hits)) >= recall:
+                if (reached := Recall.of((real & (levels <= probes)).sum(1), wanted)).assured >= recall:
                     break
             scanned, entries = self.work(sample[:: -(-len(sample) // 100)], tables, probes)
             cost = scanned + entries / _ENTRIES_PER_ROW + tables * self.hasher.buckets / 2 / _PROJECTIONS_PER_ROW
-            options.append((cost, Setting(tables, probes, reached, scanned / len(self.vectors))))
+            options.append((cost, Setting(tables, probes, reached.mean, scanned / len(self.vectors))))
             if cost > 2 * min(cost for cost, _ in options):  # With even fewer tables, the cost would only grow.
                 break
         return min(options, key=lambda option: option[0])[1]
@@ -216,7 +209,7 @@ class TunedLsh(Index):
             HashSettings(vectors.shape[1], buckets, _TABLES, task.seed).draw(vectors).save(folder)
 
         task.job.step("input", draw)
-        hash_shards(task.job, task.open_vectors, task.workers or 1)
+        hash_shards(task.job, task.open_vectors, task.workers or launch.usable_cores())
 
     def build(self, task: Task) -> Summary:
         database, folder = task.open_database(), task.job.path
@@ -224,19 +217,14 @@ class TunedLsh(Index):
         test = RecallTest.of_own_rows(database.vectors, database.documents, task.seed)
         setting = Tables.load(folder, database.vectors).tune(test, task.recall)
         summary = {"settings": {"tables": setting.tables, "probes": setting.probes}}
-        return {"recall": test.measure(self.open(database, folder, summary)), **summary}
+        return {"recall": test.measure(self.open(database, folder, summary)).mean, **summary}
 
     def open(self, database: Database, folder: Path, summary: Summary, device: str = "cpu") -> Search:
         stored, settings = Tables.load(folder, database.vectors), summary["settings"]
         tables = settings.get("tables", _TABLES)  # Release 0.1.0 did not record it, and used every table.
 
-        def propose(queries: Queries, count: int) -> Found:
-            def search(asked: np.ndarray, probes: int) -> Found:
-                return stored.search(asked, count, tables, min(probes, stored.hasher.buckets))
-
-            return probe_until_full(search, np.asarray(queries.vectors), settings["probes"], stored.hasher.buckets, 2)
-
-        return PostFilter(propose, len(database.vectors))
+        widths = {"probes": settings["probes"], "most": stored.hasher.buckets, "size": len(database.vectors)}
+        return Rescored(partial(probe_until_full, partial(stored.best, tables), **widths), database.vectors)
 
     def schedule(self, rows: int, queries: int, device: str) -> Schedule:
         return Schedule(workers=launch.usable_cores() if queries > 100_000 else 1)

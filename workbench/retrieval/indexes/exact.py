@@ -1,43 +1,22 @@
-"""Exact search by inner product or by distance, and the recall of another search against it."""
+"""Exact search by inner product or by distance."""
 
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from workbench import launch
 from workbench.launch.devices import free_memory
-from workbench.retrieval.blocks import sample_rows
-from workbench.retrieval.indexes.base import (
-    Database,
-    Documents,
-    Filter,
-    Found,
-    Index,
-    Queries,
-    Schedule,
-    Search,
-    Summary,
-)
-from workbench.retrieval.indexes.ranking import SPARE_CANDIDATES, PostFilter, best_first, rerank
+from workbench.retrieval.blocks import row_ranges
+from workbench.retrieval.indexes.base import Database, Filter, Found, Index, Queries, Schedule, Search, Summary
+from workbench.retrieval.indexes.ranking import SPARE_CANDIDATES, PostFilter, Rescored, inner_products, rerank
+from workbench.retrieval.indexes.selection import Best
 from workbench.retrieval.indexes.stacked import Matrix
 
-_ROWS_AT_ONCE = 1 << 17
+_ROWS_AT_ONCE = 1 << 17  # On an accelerator.
+_SCORES_AT_ONCE, _QUERIES_AT_ONCE = 1 << 19, 512
 _QUICK_ON_CPU_ROWS = 100_000  # Up to here, a GPU saves less time than importing torch takes.
-
-
-def _faiss_best(block: np.ndarray, queries: np.ndarray, k: int) -> Found:
-    import faiss
-
-    return faiss.knn(queries, np.ascontiguousarray(block, np.float32), k, faiss.METRIC_INNER_PRODUCT)
-
-
-def _faiss_nearest(block: np.ndarray, queries: np.ndarray, k: int) -> Found:
-    import faiss
-
-    distances, rows = faiss.knn(queries, np.ascontiguousarray(block, np.float32), k)
-    return -distances, rows
 
 
 class _OnDevice:
@@ -81,29 +60,39 @@ class _OnDevice:
         return scores.cpu().numpy(), rows.cpu().numpy()
 
 
-def _brute_force(vectors: Matrix, queries: Queries, count: int, by_distance: bool = False) -> Found:
-    asked = np.ascontiguousarray(queries.vectors, np.float32)
-    for start in range(0, len(vectors), _ROWS_AT_ONCE):
-        block = vectors[start : start + _ROWS_AT_ONCE]
-        scores, rows = (_faiss_nearest if by_distance else _faiss_best)(block, asked, min(count, len(block)))
-        if start == 0:
-            best = scores, rows
-        else:
-            best = best_first(np.hstack([best[0], scores]), np.hstack([best[1], rows + start]), count)
-    return best
+def _rescore(
+    block: np.ndarray, offsets: np.ndarray, asked: np.ndarray, numbers: np.ndarray, places: np.ndarray
+) -> np.ndarray:
+    return np.asarray(inner_products(block, places, asked, numbers) + offsets[places])
 
 
-def exact_search(vectors: Matrix, queries: np.ndarray, k: int) -> Found:
-    _, rows = _brute_force(vectors, Queries(queries), min(k + SPARE_CANDIDATES, len(vectors)))
-    return rerank(vectors, queries, rows, k)
+def scan(vectors: Matrix, by_distance: bool, queries: Queries, k: int, only: Filter) -> Found:
+    """Score every row. With ``by_distance``, the scores give the order of the distances, but are not distances."""
+    asked, best = np.asarray(queries.vectors), Best(len(queries), k, only)
+    step = _SCORES_AT_ONCE // min(max(len(asked), 16), _QUERIES_AT_ONCE)
+    for rows in row_ranges(len(vectors), step):
+        block = np.ascontiguousarray(vectors[rows[0] : rows[-1] + 1], np.float32)
+        offsets = -0.5 * np.einsum("rd,rd->r", block, block) if by_distance else np.zeros(len(block), np.float32)
+        for numbers in row_ranges(len(asked), _QUERIES_AT_ONCE):
+            scores = (part := asked[numbers]) @ block.T
+            if by_distance:
+                scores += offsets
+            best.offer_block(numbers, scores, rows, partial(_rescore, block, offsets, part))
+    return best.found()
 
 
 def open_exact(vectors: Matrix, device: str = "cpu", by_distance: bool = False) -> Search:
     """Exact search with a filter. A GPU proposes in half precision, so twice as many candidates are rescored."""
     if device == "cpu":
-        propose = partial(_brute_force, vectors, by_distance=by_distance)
-        return PostFilter(propose, len(vectors), vectors, by_distance=by_distance)
-    return PostFilter(_OnDevice(vectors, device, by_distance), len(vectors), vectors, 2, by_distance=by_distance)
+        return Rescored(partial(scan, vectors, by_distance), vectors, 1, by_distance)
+    on_device = PostFilter(_OnDevice(vectors, device, by_distance), len(vectors), whole_ties=True)
+    return Rescored(on_device, vectors, 2, by_distance)
+
+
+def exact_search(vectors: Matrix, queries: np.ndarray, k: int) -> Found:
+    """Without a filter. A zero vector ties with every row, and finds the first."""
+    asked, count = Queries(np.ascontiguousarray(queries, np.float32)), min(k + SPARE_CANDIDATES, len(vectors))
+    return rerank(vectors, queries, scan(vectors, False, asked, count, Filter())[1], k)
 
 
 class ExactIndex(Index):
@@ -114,48 +103,3 @@ class ExactIndex(Index):
 
     def schedule(self, rows: int, queries: int, device: str) -> Schedule:
         return Schedule("cpu" if device == "auto" and rows <= _QUICK_ON_CPU_ROWS else launch.resolve_device(device))
-
-
-class RecallTest:
-    """Measures recall@k on some queries. Every tuner uses it, and so does ``compare_indexes``.
-
-    A row that scores as well as the k-th true neighbor is a hit, so an index is free to break ties in another way.
-    A zero vector is similar to nothing, so it is never a true neighbor or a hit.
-    """
-
-    def __init__(self, vectors: Matrix, queries: np.ndarray, k: int, only: Filter, by_distance: bool = False) -> None:
-        self._vectors, self.queries, self._k, self._only = vectors, np.asarray(queries, np.float32), k, only
-        self._by_distance, exact = by_distance, open_exact(vectors, by_distance=by_distance)
-        scores, self.true_rows = self._scored(exact(Queries(self.queries), k, only)[1])
-        self._least_score = np.where(self.true_rows >= 0, scores, np.inf).min(1, keepdims=True)
-
-    @classmethod
-    def of_own_rows(
-        cls,
-        vectors: Matrix,
-        documents: Documents | None,
-        seed: int,
-        k: int = 10,
-        count: int = 500,
-        by_distance: bool = False,
-    ) -> Self:
-        """Take a sample of the vectors as the queries. A query may not find itself, or a row of its own group."""
-        sample = sample_rows(len(vectors), count, seed)
-        groups = np.asarray if documents is None else documents.groups
-        forbidden = None if documents is None else documents.document_rows(sample)
-        others = Filter(lambda numbers, rows: groups(rows) != groups(sample[numbers])[:, None], forbidden)
-        return cls(vectors, vectors[sample], k, others, by_distance)
-
-    def _scored(self, rows: np.ndarray) -> Found:
-        scores, rows = rerank(self._vectors, self.queries, rows, self._k, self._by_distance)
-        zero = (scores == 0) & (not self._by_distance)
-        zero[zero] = ~self._vectors[rows[zero]].any(1)
-        return np.where(zero, -np.inf, scores), np.where(zero, -1, rows)
-
-    def recall_of(self, rows: np.ndarray) -> float:
-        """The recall of the (query, k) rows that a search found for ``queries``."""
-        hits, wanted = (self._scored(rows)[0] >= self._least_score).sum(1), (self.true_rows >= 0).sum(1)
-        return float(np.minimum(hits, wanted).sum() / wanted.sum()) if wanted.any() else 1.0
-
-    def measure(self, search: Search) -> float:
-        return self.recall_of(search(Queries(self.queries), self._k, self._only)[1])

@@ -9,13 +9,13 @@ from typing import Any, Self
 
 import faiss
 import numpy as np
-from faiss.contrib.ondisk import merge_ondisk
+from faiss.contrib.inspect_tools import get_invlist
 
 from workbench import launch
 from workbench.errors import Damaged, InvalidValue
 from workbench.retrieval.blocks import row_ranges, sample_rows
 from workbench.retrieval.indexes import inverted
-from workbench.retrieval.indexes.base import Found
+from workbench.retrieval.indexes.base import Filter, Found
 
 _FILE, _LISTS = "index.faiss", "index.lists"
 _ROWS_AT_ONCE = 1 << 16
@@ -165,7 +165,7 @@ class Faiss:
         """The best ``count`` candidates. Their scores are approximate, and may be distances."""
         self.set_effort(effort, count)
         if inverted.is_faster(self.index, len(queries)):
-            return inverted.search_by_list(self.index, queries, count)
+            return inverted.search_by_list(self.index, queries, count, Filter())
         return self.index.search(queries, count)
 
     def write(self, folder: Path) -> None:
@@ -174,8 +174,19 @@ class Faiss:
 
     def write_merged(self, shards: list[Path], folder: Path) -> None:
         """Join filled copies of this empty index. Their lists go into a file of their own, which is memory-mapped."""
-        merge_ondisk(self.index, [str(shard / _FILE) for shard in shards], str(folder / _LISTS))
-        _inverted_lists(self.index).filename = _LISTS  # A relative name lets the folder move.
+        parts, ivf = [Faiss.read(shard, mapped=True) for shard in shards], faiss.extract_index_ivf(self.index)
+        sources, sizes = [_inverted_lists(part.index) for part in parts], np.zeros(ivf.nlist, np.uint64)
+        merged = faiss.OnDiskInvertedLists(ivf.nlist, ivf.code_size, _LISTS)  # A relative name lets the folder move.
+        with (folder / _LISTS).open("wb") as file:  # faiss's own merge prints, and crashes on a full disk.
+            for number in range(ivf.nlist):
+                ids, codes = map(np.concatenate, zip(*(get_invlist(each, number) for each in sources), strict=True))
+                file.write(codes.tobytes() + ids.tobytes())
+                sizes[number] = len(ids)
+            merged.totsize = file.tell()
+        merged.set_all_lists_sizes(faiss.swig_ptr(sizes))
+        ivf.replace_invlists(merged, True)
+        merged.this.disown()
+        self.index.ntotal = ivf.ntotal = int(sizes.sum())
         self.write(folder)
 
     @classmethod

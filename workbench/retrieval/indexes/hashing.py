@@ -15,6 +15,7 @@ from workbench.retrieval.blocks import sample_rows
 from workbench.retrieval.vectors import check_finite, normalize
 
 _VALUES_AT_ONCE = 1 << 20
+_FEW_PROBES = 24  # Up to here, taking the maximum again and again is faster than a partition.
 _CENTER_ROWS = 100_000
 _RANDOM_SHARE = 0.5
 _ROWS_PER_COLUMN, _CROWDED, _BALANCING_TURNS = 8, 4, 3
@@ -53,6 +54,17 @@ def _fit_columns(matrix: np.ndarray, vectors: np.ndarray, mean: np.ndarray, seed
             crowded = rng.permutation(np.flatnonzero(counts[owners] > _CROWDED * _ROWS_PER_COLUMN))
             crowded = crowded[: len(crowded) // _ROWS_PER_COLUMN]
             anchors[np.argsort(counts, kind="stable")[: len(crowded)]] = crowded
+
+
+def _largest(values: np.ndarray, count: int) -> np.ndarray:
+    """The columns of each row's ``count`` largest values, which are not negative and may be overwritten."""
+    if count > _FEW_PROBES:
+        return np.argpartition(values, -count, axis=1)[:, -count:]
+    found, rows = np.empty((len(values), count), np.int64), np.arange(len(values))
+    for column in found.T:
+        column[:] = values.argmax(1)
+        values[rows, column] = -1
+    return found
 
 
 def _given_matrix(matrix: Any, dim: int, buckets: int | None, tables: int | None) -> np.ndarray:
@@ -141,7 +153,7 @@ class CrossPolytope:
         for part, table, values in self._projections(vectors, tables):
             half = values.shape[1]
             if probes < half // 4:  # With few probes, it is faster to sort only the largest magnitudes.
-                axes = np.argpartition(-np.abs(values), probes - 1, axis=1)[:, :probes]
+                axes = _largest(np.abs(values), probes)
                 chosen = np.take_along_axis(values, axes, 1)
                 buckets, costs = axes + half * (chosen < 0), -np.abs(chosen)
                 best = np.take_along_axis(buckets, np.lexsort((buckets, costs), axis=1), 1)

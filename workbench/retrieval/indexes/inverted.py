@@ -11,7 +11,8 @@ import numpy as np
 from faiss.contrib.inspect_tools import get_invlist
 from threadpoolctl import threadpool_limits
 
-from workbench.retrieval.indexes.base import Found
+from workbench.retrieval.indexes.base import Filter, Found
+from workbench.retrieval.indexes.selection import Best
 
 _LEAST_QUERIES_PER_LIST = 24
 _SCORES_AT_ONCE = 1 << 17  # This many scores fit in the processor's cache.
@@ -40,7 +41,7 @@ def _decoded(ivf: Any, number: int, codes: np.ndarray) -> np.ndarray:
     return np.column_stack([vectors, weight * np.einsum("rd,rd->r", vectors, vectors)])
 
 
-def search_by_list(index: Any, queries: np.ndarray, k: int) -> Found:
+def search_by_list(index: Any, queries: np.ndarray, k: int, only: Filter) -> Found:
     """The same rows as ``index.search(queries, k)``. The scores give their order, but are not faiss's own."""
     transforms, ivf = split_transforms(index)
     for transform in transforms:
@@ -49,7 +50,7 @@ def search_by_list(index: Any, queries: np.ndarray, k: int) -> Found:
     order = np.argsort(probed, kind="stable")
     edges, askers = np.searchsorted(probed[order], np.arange(ivf.nlist + 1)), order // ivf.nprobe
     extended = np.pad(queries, ((0, 0), (0, 1)), constant_values=1)
-    best = faiss.ResultHeap(len(queries), k, keep_max=True)
+    best = Best(len(queries), k, only)
     with threadpool_limits(1):  # The products are small, and NumPy's threads would compete with faiss's.
         for number in np.flatnonzero(np.diff(edges)).tolist():
             rows, codes = get_invlist(ivf.invlists, number)
@@ -60,6 +61,5 @@ def search_by_list(index: Any, queries: np.ndarray, k: int) -> Found:
                 step = _SCORES_AT_ONCE // len(vectors)
                 for start in range(0, len(asking), step):
                     part = asking[start : start + step]
-                    best.add_result_subset(part, extended[part] @ vectors.T, rows[block])
-    best.finalize()
-    return best.D, best.I
+                    best.offer_block(part, extended[part] @ vectors.T, rows[block])
+    return best.found()

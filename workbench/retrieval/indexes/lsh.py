@@ -17,13 +17,14 @@ from workbench.retrieval.blocks import Blocks, row_ranges, sample_rows
 from workbench.retrieval.embedders import Embedder
 from workbench.retrieval.embeddings import Embeddings
 from workbench.retrieval.ids import are_strings, as_strings
-from workbench.retrieval.indexes.base import Filter, Found, Search
+from workbench.retrieval.indexes.base import Filter, Found, Queries, Search
 from workbench.retrieval.indexes.buckets import Setting
-from workbench.retrieval.indexes.exact import RecallTest, exact_search
+from workbench.retrieval.indexes.exact import exact_search
 from workbench.retrieval.indexes.hashing import HashSettings
 from workbench.retrieval.indexes.lsh_additions import Segments
 from workbench.retrieval.indexes.lsh_folder import Vectors, build_folder, parts_of
-from workbench.retrieval.indexes.ranking import PostFilter
+from workbench.retrieval.indexes.ranking import Rescored
+from workbench.retrieval.indexes.tuning import QUERIES, RecallTest
 from workbench.retrieval.vectors import as_vectors, check_finite
 
 if TYPE_CHECKING:
@@ -32,7 +33,6 @@ if TYPE_CHECKING:
     from workbench.views.bucket_explorer import BucketExplorer
 
 _TUNED = "tuned.json"
-_TUNING_QUERIES = 1000
 _UNTUNED_SHARE, _LEAST_ROWS = 0.02, 512  # Before tuning, a search reads this share of the rows, or this many a table.
 
 
@@ -208,7 +208,12 @@ class LSHIndex:
 
     def as_search(self) -> Search:
         """This index with its default setting, in the form that ``Retriever`` uses."""
-        return PostFilter(lambda queries, count: self.search(queries.vectors, count), len(self))
+
+        def propose(queries: Queries, k: int, only: Filter) -> Found:
+            tables, probes = self.width()
+            return self._tables.best(tables, queries, k, only, probes)
+
+        return Rescored(propose, self.stored_vectors)
 
     def scanned(self, queries: Any, probes: int | None = None, *, tables: int | None = None) -> float:
         """The mean share of distinct rows that ``search`` scores for these ``queries``, ``probes`` and ``tables``."""
@@ -228,10 +233,10 @@ class LSHIndex:
         recall, seed = check_float("recall", recall, 0, 1), check_int("seed", seed, 0)
         k = min(check_int("k", k), len(self))
         if queries is None:
-            test = RecallTest.of_own_rows(self.stored_vectors, None, seed, k, _TUNING_QUERIES)
+            test = RecallTest.of_own_rows(self.stored_vectors, None, seed, k)
         else:
             given = self._checked("queries", queries)
-            test = RecallTest(self.stored_vectors, given[sample_rows(len(given), _TUNING_QUERIES, seed)], k, Filter())
+            test = RecallTest(self.stored_vectors, given[sample_rows(len(given), QUERIES, seed)], k, Filter())
             if not test.queries.any():
                 raise InvalidValue("queries holds only zero vectors, which have no nearest rows; give others.")
         setting = self._tables.tune(test, recall)

@@ -9,8 +9,8 @@ from workbench import store
 from workbench.errors import InvalidValue
 from workbench.retrieval.blocks import sample_rows
 from workbench.retrieval.indexes.base import Database, Found, Index, Queries, Search, Summary, Task
-from workbench.retrieval.indexes.exact import RecallTest
 from workbench.retrieval.indexes.ranking import PostFilter, best_first
+from workbench.retrieval.indexes.tuning import RecallTest
 from workbench.retrieval.own_state import digest_state
 
 OWN = "own "
@@ -47,7 +47,7 @@ class OwnIndex(Index):
         search = self.open(database, Path(), {})
         queries = np.asarray(database.vectors[sample_rows(self._size, _TRIED_QUERIES, seed)], np.float32)
         answers = store.fingerprint(self._propose(Queries(queries), min(_TRIED_ROWS, self._size))[1])
-        recall = RecallTest.of_own_rows(database.vectors, database.documents, seed).measure(search)
+        recall = RecallTest.of_own_rows(database.vectors, database.documents, seed).measure(search).mean
         return {"recall": recall, "answers": answers, "state": self.state}
 
     def _propose(self, queries: Queries, k: int) -> Found:

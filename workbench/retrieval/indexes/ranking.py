@@ -1,15 +1,20 @@
 """From candidates to results: filtering, exact rescoring and sorting. Equal scores are ordered by row."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from workbench.retrieval.indexes.base import Filter, Found, Queries
+from workbench.retrieval.blocks import row_ranges, sample_rows
+from workbench.retrieval.indexes.base import Filter, Found, Queries, Search
 from workbench.retrieval.indexes.stacked import Matrix, take_rows
 
 SPARE_CANDIDATES = 4  # Rescoring takes a few more than k, because approximate scores can swap close rows.
 _MOST_CANDIDATES = 1 << 23
+_ROWS_PER_CANDIDATE = 128  # Scanning this many rows takes about as long as fetching one more candidate.
+_SAMPLED_ROWS = 128
+
+Probing = Callable[[Queries, int, Filter, int], Found]  # A ``Search`` that also takes how widely to search.
 
 
 def best_first(scores: np.ndarray, rows: np.ndarray, k: int) -> Found:
@@ -43,48 +48,97 @@ def rerank(vectors: Matrix, queries: np.ndarray, rows: np.ndarray, k: int, by_di
     return best_first(scores, rows, k)
 
 
+def inner_products(vectors: np.ndarray, rows: np.ndarray, queries: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """The inner product of ``vectors[rows[i]]`` and ``queries[numbers[i]]``, for each i. Equal vectors tie."""
+    import faiss
+
+    if vectors.dtype != np.float32 or not vectors.flags.c_contiguous:  # Otherwise faiss reads the rows in place.
+        distinct, rows = np.unique(rows, return_inverse=True)
+        vectors = np.ascontiguousarray(vectors[distinct], np.float32)
+    scores, queries = np.empty(len(rows), np.float32), np.ascontiguousarray(queries, np.float32)
+    arrays = vectors, np.ascontiguousarray(rows, np.int64), queries, np.ascontiguousarray(numbers, np.int64), scores
+    faiss.pairwise_indexed_inner_product(vectors.shape[1], len(rows), *map(faiss.swig_ptr, arrays))
+    return scores
+
+
+def nothing_found(queries: int, k: int) -> Found:
+    return np.full((queries, k), -np.inf, np.float32), np.full((queries, k), -1)
+
+
+def _batches(numbers: np.ndarray, count: int) -> Iterator[np.ndarray]:
+    """These queries, in groups whose ``count`` candidates each fit in memory."""
+    step = max(1, _MOST_CANDIDATES // count)
+    return (numbers[start : start + step] for start in range(0, len(numbers), step))
+
+
 def probe_until_full(
-    search: Callable[[np.ndarray, int], Found], queries: np.ndarray, probes: int, most: int, factor: int
+    search: Probing, queries: Queries, k: int, only: Filter, probes: int, most: int, size: int
 ) -> Found:
-    """Run ``search(queries, probes)``. A query that finds too few rows is repeated with ``factor`` times the probes."""
-    scores, rows = search(queries, probes)
-    while probes < most and len(short := np.flatnonzero(rows[:, -1] < 0)):
-        probes *= factor
-        scores[short], rows[short] = search(queries[short], probes)
+    """Search a database of ``size`` rows with ``probes``. A query that finds too few is repeated, up to the ``most``.
+
+    A query that may find only a small share of the rows starts with more probes in proportion, to keep its recall.
+    """
+    sample, widths = sample_rows(size, _SAMPLED_ROWS, 0), np.empty(len(queries), np.int64)
+    for part in row_ranges(len(queries)):
+        allowed = np.maximum(only.allows(part, sample[None]).sum(1), 1)
+        widths[part] = np.minimum(most, probes << np.log2(len(sample) / allowed).round().astype(np.int64))
+    (scores, rows), todo = nothing_found(len(queries), k), np.ones(len(queries), bool)
+    while todo.any():
+        part = np.flatnonzero(todo & (widths == (width := int(widths[todo].min()))))
+        scores[part], rows[part] = search(queries.take(part), k, only.take(part), width)
+        todo[part], widths[part] = (rows[part, -1] < 0) & (width < most), min(most, 4 * width)
     return scores, rows
 
 
 @dataclass(frozen=True)
-class PostFilter:
-    """A ``Search`` by post-filtering: it asks ``propose`` for more and more rows until enough of them are allowed."""
+class Rescored:
+    """A ``Search`` that scores the candidates of another exactly, from the stored vectors."""
 
-    propose: Callable[[Queries, int], Found]  # The best rows without a filter. It gives -1 only if there are no more.
-    size: int  # The rows in the database.
-    rescore: Matrix | None = None  # The stored vectors, if the proposed scores are only approximate.
+    propose: Search
+    vectors: Matrix
     depth: int = 1  # How many candidates are rescored for each result.
-    uses_texts: bool = False
     by_distance: bool = False
 
     def __call__(self, queries: Queries, k: int, only: Filter) -> Found:
-        scores, rows = np.full((len(queries), k), -np.inf, np.float32), np.full((len(queries), k), -1)
-        needed = k if self.rescore is None else k * self.depth + SPARE_CANDIDATES
-        todo, fetch = np.arange(len(queries)), needed + max(8, k // 2)
-        if queries.vectors is not None and not (self.uses_texts or self.by_distance):
-            todo = todo[queries.vectors.any(1)]  # A zero vector is equally near to every row, so it finds none.
+        asked, size = np.asarray(queries.vectors), len(self.vectors)
+        (scores, rows), count = nothing_found(len(queries), k), min(k * self.depth + SPARE_CANDIDATES, size)
+        # By inner product, a zero vector is equally near to every row, so it finds none.
+        hopeful = (asked.any(1) | self.by_distance) & (only.own_sizes(len(queries)) < size)
+        for part in _batches(np.flatnonzero(hopeful), count):
+            found = self.propose(Queries(np.ascontiguousarray(asked[part], np.float32)), count, only.take(part))[1]
+            scores[part], rows[part] = rerank(self.vectors, asked[part], found, k, self.by_distance)
+        return scores, rows
+
+
+@dataclass(frozen=True)
+class PostFilter:
+    """A ``Search`` for an index that takes no filter: it asks for more and more rows until enough are allowed.
+
+    A query that would need very many, such as a long document's, goes to ``scan`` instead, if there is one.
+    """
+
+    propose: Callable[[Queries, int], Found]  # The best rows, best first. It gives -1 only if there are no more.
+    size: int  # The rows in the database.
+    scan: Search | None = None
+    whole_ties: bool = False  # Fetch every row that ties with the last result, so that the lowest rows win.
+
+    def __call__(self, queries: Queries, k: int, only: Filter) -> Found:
+        (scores, rows), own = nothing_found(len(queries), k), only.own_sizes(len(queries))
+        todo, fetch = np.arange(len(queries)), k + max(8, k // 2)
+        most = max(4 * fetch, self.size // _ROWS_PER_CANDIDATE)
         while len(todo):
-            fetch, short = min(fetch, self.size), []
-            for part in np.array_split(todo, min(len(todo), -(-len(todo) * fetch // _MOST_CANDIDATES))):
+            if self.scan is not None and (far := np.maximum(own[todo], fetch) > most).any():
+                part, todo = todo[far], todo[~far]
+                scores[part], rows[part] = self.scan(queries.take(part), k, only.take(part))
+            fetch, short = min(fetch, self.size), [todo[:0]]
+            for part in _batches(todo, fetch):
                 found_scores, found = self.propose(queries.take(part), fetch)
                 usable = (found >= 0) & only.allows(part, np.maximum(found, 0))
-                done = (usable.sum(1) >= needed) | (found < 0).any(1) | (fetch >= self.size)
+                settled = usable & (found_scores > found_scores[:, -1:]) if self.whole_ties else usable
+                done = (settled.sum(1) >= k) | (found < 0).any(1) | (fetch >= self.size)
                 short.append(part[~done])
-                first = np.argsort(~usable[done], axis=1, kind="stable")[:, :needed]
-                kept, part = np.take_along_axis(np.where(usable, found, -1)[done], first, 1), part[done]
-                if self.rescore is None or queries.vectors is None:
-                    scores[part], rows[part] = best_first(np.take_along_axis(found_scores[done], first, 1), kept, k)
-                else:
-                    scores[part], rows[part] = rerank(self.rescore, queries.vectors[part], kept, k, self.by_distance)
+                kept = np.where(usable, found, -1)[done]
+                scores[part[done]], rows[part[done]] = best_first(found_scores[done], kept, k)
             todo = np.concatenate(short)
-            forbidden = int(np.median(only.forbidden[todo])) if only.forbidden is not None and len(todo) else 0
-            fetch = max(4 * fetch, fetch + forbidden)
+            fetch = max(4 * fetch, fetch + int(np.median(own[todo])) if len(todo) else 0)
         return scores, rows
