@@ -76,7 +76,7 @@ class ChunkTable:
         return Chunks(np.where(mask, tokens, self.end_token), mask, dataset, document, offset)
 
     def groups(self, rows: np.ndarray) -> np.ndarray:
-        return self.documents["group"][self.owners[rows]]
+        return self.documents.take(self.owners.take(rows))["group"].copy()
 
     def document_spans(self, rows: np.ndarray) -> np.ndarray:
         """(row, 2): the rows at which each row's document starts and ends."""

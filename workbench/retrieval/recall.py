@@ -12,6 +12,7 @@ import pandas as pd
 
 from workbench.errors import InvalidValue, check_float, check_int, check_labelled
 from workbench.retrieval.embeddings import Embeddings
+from workbench.retrieval.indexes import inverted
 from workbench.retrieval.indexes.base import Filter, Found
 from workbench.retrieval.indexes.exact import exact_search
 from workbench.retrieval.indexes.faiss_index import Faiss, explaining_errors
@@ -72,6 +73,9 @@ def _sweep_faiss(factory: str, vectors: np.ndarray, queries: np.ndarray, k: int,
         filled.fill(vectors)
 
     def search(candidates: int, effort: int) -> Found:
+        filled.set_effort(effort, candidates)
+        if inverted.has_plain_lists(filled.index):
+            return rerank(vectors, queries, inverted.Probes(filled.index, queries).search(candidates)[1], k)
         return rerank(vectors, queries, filled.search(queries, candidates, effort)[1], k)
 
     if not filled.structure.lists:

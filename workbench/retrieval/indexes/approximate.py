@@ -1,8 +1,9 @@
 """Any faiss index, tuned to a recall target, with its candidates scored exactly from the stored vectors."""
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -25,11 +26,12 @@ from workbench.retrieval.indexes.base import (
 )
 from workbench.retrieval.indexes.exact import scan
 from workbench.retrieval.indexes.faiss_index import Faiss, check_rows, explaining_errors, structure_of
-from workbench.retrieval.indexes.ranking import PostFilter, Rescored, probe_until_full
-from workbench.retrieval.indexes.tuning import RecallTest, tune
+from workbench.retrieval.indexes.ranking import Rescored, post_filter, probe_until_full
+from workbench.retrieval.indexes.tuning import RecallTest
 
 AUTOMATIC = "approximate"  # The name of a factory string that is chosen later, when the dimension is known.
 _USUAL_DIM = 768  # Stands in for the real dimension, so that a factory string is checked before anything is embedded.
+_MOST_DEPTH = 32
 SHARD_ROWS = 1 << 19
 _MOST_SHARDS = 512  # The merge maps every shard at once.
 _FLAT_QUANTIZER_ROWS = 20_000_000
@@ -96,7 +98,8 @@ class FaissIndex(Index):
         return {"factory": factory, **_tune(filled, task)}
 
     def open(self, database: Database, folder: Path, summary: Summary, device: str = "cpu") -> Search:
-        return _search(Faiss.read(folder, mapped=True), database, summary["effort"], summary["depth"])
+        filled = Faiss.read(folder, mapped=True)
+        return open_faiss(filled, database, summary["effort"], summary["depth"], summary.get("skips", False))
 
     def schedule(self, rows: int, queries: int, device: str) -> Schedule:
         return Schedule("cpu", launch.usable_cores() if queries > 100_000 else 1, shard_for_lists(rows))
@@ -125,32 +128,56 @@ def _fill_shard(size: int, task: Task, shard: int, folder: Path) -> int:
     return int(part.index.ntotal)
 
 
-def _search(filled: Faiss, database: Database, effort: int, depth: int) -> Search:
+def _post_filtered(
+    find: Callable[[np.ndarray, int], Found], database: Database, queries: Queries, count: int, only: Filter
+) -> Found:
+    """Filter the rows that faiss's own search finds. The scores only give their order."""
+
+    def propose(numbers: np.ndarray, fetch: int) -> Found:
+        rows = find(numbers, fetch)[1]
+        return np.broadcast_to(-np.arange(fetch, dtype=np.float32), rows.shape), rows
+
+    def exactly(numbers: np.ndarray) -> Found:
+        return scan(database.vectors, database.by_distance, queries.take(numbers), count, only.take(numbers))
+
+    return post_filter(propose, len(queries), count, only, len(database.vectors), exactly)
+
+
+def open_faiss(filled: Faiss, database: Database, effort: int, depth: int, skips: bool) -> Search:
     lists, size = filled.structure.lists, len(database.vectors)
-    exactly = partial(scan, database.vectors, database.by_distance)
+
+    def usual(count: int) -> int:
+        return effort + 2 * count * lists // size
 
     def search(queries: Queries, count: int, only: Filter, width: int) -> Found:
+        asked = np.asarray(queries.vectors)
+        if not inverted.has_plain_lists(filled.index):
+            return _post_filtered(lambda part, n: filled.search(asked[part], n, width), database, queries, count, only)
         filled.set_effort(width, count)
-        if inverted.is_faster(filled.index, len(queries)):
-            return inverted.search_by_list(filled.index, np.asarray(queries.vectors), count, only)
-
-        def unfiltered(asked: Queries, fetch: int) -> Found:
-            rows = filled.search(np.asarray(asked.vectors), fetch, width)[1]
-            return np.broadcast_to(-np.arange(fetch, dtype=np.float32), rows.shape), rows  # Only their order counts.
-
-        return PostFilter(unfiltered, size, exactly)(queries, count, only)
+        probes = inverted.Probes(filled.index, asked, skips and width == usual(count))
+        if probes.are_shared:
+            return probes.by_list(count, only)
+        return _post_filtered(probes.by_query, database, queries, count, only)
 
     def propose(queries: Queries, count: int, only: Filter) -> Found:
-        if not lists:
-            return search(queries, count, only, effort)
-        return probe_until_full(search, queries, count, only, effort + 2 * count * lists // size, lists, size)
+        return probe_until_full(search, queries, count, only, usual(count), lists or effort, size)
 
     return Rescored(propose, database.vectors, depth, database.by_distance)
 
 
 def _tune(filled: Faiss, task: Task) -> Summary:
-    """``effort`` is faiss's nprobe or efSearch."""
-    database, most = task.open_database(), max(filled.structure.lists, 64)
+    """Raise ``effort`` (nprobe or efSearch) or ``depth`` (reranking), whichever helps more, to the target recall."""
+    database = task.open_database()
     test = RecallTest.of_own_rows(database.vectors, database.documents, task.seed, by_distance=database.by_distance)
-    recall, effort, depth = tune(lambda *step: test.measure(_search(filled, database, *step)), task.recall, most)
-    return {"recall": recall.mean, "effort": effort, "depth": depth}
+    recall = cache(lambda effort, depth: test.measure(open_faiss(filled, database, effort, depth, skips=True)))
+    effort = depth = 1
+    while recall(effort, depth).assured < task.recall:
+        wider = [(math.ceil(1.2 * effort), depth)] if effort < max(filled.structure.lists, 64) else []
+        deeper = [(effort, 2 * depth)] if depth < _MOST_DEPTH else []
+        if not wider + deeper:
+            break
+        # Doubling the depth is expensive, so it must gain a little more recall than searching more widely does.
+        effort, depth = max(wider + deeper, key=lambda step: recall(*step).mean - 0.003 * (step[1] > depth))
+    while (less := effort - 1 - effort // 20) and recall(less, depth).assured >= task.recall:
+        effort = less
+    return {"recall": recall(effort, depth).mean, "effort": effort, "depth": depth, "skips": True}

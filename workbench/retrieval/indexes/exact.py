@@ -10,7 +10,7 @@ from workbench import launch
 from workbench.launch.devices import free_memory
 from workbench.retrieval.blocks import row_ranges
 from workbench.retrieval.indexes.base import Database, Filter, Found, Index, Queries, Schedule, Search, Summary
-from workbench.retrieval.indexes.ranking import SPARE_CANDIDATES, PostFilter, Rescored, inner_products, rerank
+from workbench.retrieval.indexes.ranking import SPARE_CANDIDATES, Rescored, inner_products, post_filter, rerank
 from workbench.retrieval.indexes.selection import Best
 from workbench.retrieval.indexes.stacked import Matrix
 
@@ -40,7 +40,13 @@ class _OnDevice:
             self._kept[start], self._room = (block, scale), self._room - block.nbytes
         return block, scale
 
-    def __call__(self, queries: Queries, count: int) -> Found:
+    def __call__(self, queries: Queries, k: int, only: Filter) -> Found:
+        def propose(numbers: np.ndarray, count: int) -> Found:
+            return self._best(queries.take(numbers), count)
+
+        return post_filter(propose, len(queries), k, only, len(self._vectors), whole_ties=True)
+
+    def _best(self, queries: Queries, count: int) -> Found:
         import torch
 
         asked = torch.tensor(np.asarray(queries.vectors, np.float32)).to(self._device)
@@ -85,8 +91,7 @@ def open_exact(vectors: Matrix, device: str = "cpu", by_distance: bool = False) 
     """Exact search with a filter. A GPU proposes in half precision, so twice as many candidates are rescored."""
     if device == "cpu":
         return Rescored(partial(scan, vectors, by_distance), vectors, 1, by_distance)
-    on_device = PostFilter(_OnDevice(vectors, device, by_distance), len(vectors), whole_ties=True)
-    return Rescored(on_device, vectors, 2, by_distance)
+    return Rescored(_OnDevice(vectors, device, by_distance), vectors, 2, by_distance)
 
 
 def exact_search(vectors: Matrix, queries: np.ndarray, k: int) -> Found:

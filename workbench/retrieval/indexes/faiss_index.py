@@ -15,7 +15,7 @@ from workbench import launch
 from workbench.errors import Damaged, InvalidValue
 from workbench.retrieval.blocks import row_ranges, sample_rows
 from workbench.retrieval.indexes import inverted
-from workbench.retrieval.indexes.base import Filter, Found
+from workbench.retrieval.indexes.base import Found
 
 _FILE, _LISTS = "index.faiss", "index.lists"
 _ROWS_AT_ONCE = 1 << 16
@@ -164,8 +164,6 @@ class Faiss:
     def search(self, queries: np.ndarray, count: int, effort: int) -> Found:
         """The best ``count`` candidates. Their scores are approximate, and may be distances."""
         self.set_effort(effort, count)
-        if inverted.is_faster(self.index, len(queries)):
-            return inverted.search_by_list(self.index, queries, count, Filter())
         return self.index.search(queries, count)
 
     def write(self, folder: Path) -> None:

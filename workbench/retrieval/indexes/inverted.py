@@ -4,6 +4,7 @@ faiss takes one query at a time through its lists. When many queries probe each 
 decode the list once and score them all in a matrix product, and an index on disk is then read in order.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import faiss
@@ -15,8 +16,7 @@ from workbench.retrieval.indexes.base import Filter, Found
 from workbench.retrieval.indexes.selection import Best
 
 _LEAST_QUERIES_PER_LIST = 24
-_SCORES_AT_ONCE = 1 << 17  # This many scores fit in the processor's cache.
-_ROWS_AT_ONCE = 2048
+_SCORES_AT_ONCE, _ROWS_AT_ONCE = 1 << 18, 4096
 
 
 def split_transforms(index: Any) -> tuple[list[Any], Any]:
@@ -26,11 +26,8 @@ def split_transforms(index: Any) -> tuple[list[Any], Any]:
     return [], index
 
 
-def is_faster(index: Any, queries: int) -> bool:
-    """Whether ``search_by_list`` is faster than faiss for this many queries, at the current ``nprobe``."""
-    ivf = split_transforms(index)[1]
-    decodable = type(ivf) in (faiss.IndexIVFFlat, faiss.IndexIVFScalarQuantizer, faiss.IndexIVFPQ)
-    return bool(decodable and queries * ivf.nprobe >= _LEAST_QUERIES_PER_LIST * ivf.nlist)
+def has_plain_lists(index: Any) -> bool:
+    return type(split_transforms(index)[1]) in (faiss.IndexIVFFlat, faiss.IndexIVFScalarQuantizer, faiss.IndexIVFPQ)
 
 
 def _decoded(ivf: Any, number: int, codes: np.ndarray) -> np.ndarray:
@@ -41,25 +38,52 @@ def _decoded(ivf: Any, number: int, codes: np.ndarray) -> np.ndarray:
     return np.column_stack([vectors, weight * np.einsum("rd,rd->r", vectors, vectors)])
 
 
-def search_by_list(index: Any, queries: np.ndarray, k: int, only: Filter) -> Found:
-    """The same rows as ``index.search(queries, k)``. The scores give their order, but are not faiss's own."""
-    transforms, ivf = split_transforms(index)
-    for transform in transforms:
-        queries = transform.apply(queries)
-    probed = ivf.quantizer.search(queries, ivf.nprobe)[1].reshape(-1)
-    order = np.argsort(probed, kind="stable")
-    edges, askers = np.searchsorted(probed[order], np.arange(ivf.nlist + 1)), order // ivf.nprobe
-    extended = np.pad(queries, ((0, 0), (0, 1)), constant_values=1)
-    best = Best(len(queries), k, only)
-    with threadpool_limits(1):  # The products are small, and NumPy's threads would compete with faiss's.
-        for number in np.flatnonzero(np.diff(edges)).tolist():
-            rows, codes = get_invlist(ivf.invlists, number)
-            asking = askers[edges[number] : edges[number + 1]]
-            for first in range(0, len(rows), _ROWS_AT_ONCE):
-                block = slice(first, first + _ROWS_AT_ONCE)
-                vectors = _decoded(ivf, number, codes[block])
-                step = _SCORES_AT_ONCE // len(vectors)
-                for start in range(0, len(asking), step):
-                    part = asking[start : start + step]
-                    best.offer_block(part, extended[part] @ vectors.T, rows[block])
-    return best.found()
+def _askers(probed: np.ndarray, lists: int) -> Iterator[tuple[int, np.ndarray]]:
+    """Each list that is probed, and the queries that probe it."""
+    askers, numbers = np.nonzero(real := probed >= 0)[0], probed[real].astype(np.min_scalar_type(lists))
+    askers, edges = askers[np.argsort(numbers, kind="stable")], np.cumsum([0, *np.bincount(numbers)])
+    return ((number, askers[edges[number] : edges[number + 1]]) for number in np.flatnonzero(np.diff(edges)).tolist())
+
+
+class Probes:
+    """The lists that some queries read, at the current ``nprobe``, in an index that ``has_plain_lists``.
+
+    With ``skips``, a query leaves out lists that are much farther than its nearest. At the same recall it then reads a
+    fifth to a third fewer rows, and did so for powers of the distances' ratio from 2 to 8.
+    """
+
+    def __init__(self, index: Any, queries: np.ndarray, skips: bool = False) -> None:
+        transforms, self._ivf = split_transforms(index)
+        for transform in transforms:
+            queries = transform.apply(queries)
+        self._queries, width = queries, self._ivf.nprobe
+        self._distances, self._lists = self._ivf.quantizer.search(queries, width)
+        if skips and self._ivf.metric_type == faiss.METRIC_L2 and width < self._ivf.nlist:
+            reach = (2 * width / np.arange(1, width + 1, dtype=np.float32)) ** (1 / 4)
+            self._lists[self._distances > reach * np.abs(self._distances[:, :1])] = -1
+
+    @property
+    def are_shared(self) -> bool:
+        """Whether ``by_list`` is faster than ``by_query``."""
+        return bool(np.count_nonzero(self._lists >= 0) >= _LEAST_QUERIES_PER_LIST * self._ivf.nlist)
+
+    def search(self, k: int) -> Found:
+        return self.by_list(k, Filter()) if self.are_shared else self.by_query(np.arange(len(self._lists)), k)
+
+    def by_query(self, numbers: np.ndarray, k: int) -> Found:
+        """faiss's own search of these queries' lists, which takes no filter."""
+        return self._ivf.search_preassigned(self._queries[numbers], k, self._lists[numbers], self._distances[numbers])
+
+    def by_list(self, k: int, only: Filter) -> Found:
+        """The scores give the order of the rows, but are not faiss's own."""
+        best, extended = Best(len(self._lists), k, only), np.pad(self._queries, ((0, 0), (0, 1)), constant_values=1)
+        with threadpool_limits(1):  # The products are small, and NumPy's threads would compete with faiss's.
+            for probed in (self._lists[:, :1], self._lists[:, 1:]):  # After the nearest list, few other rows matter.
+                for number, asking in _askers(probed, self._ivf.nlist):
+                    rows, codes = get_invlist(self._ivf.invlists, number)
+                    for first in range(0, len(rows), _ROWS_AT_ONCE):
+                        block = slice(first, first + _ROWS_AT_ONCE)
+                        vectors = _decoded(self._ivf, number, codes[block])
+                        for part in np.array_split(asking, -(-len(asking) * len(vectors) // _SCORES_AT_ONCE)):
+                            best.offer_block(part, extended[part] @ vectors.T, rows[block])
+        return best.found()

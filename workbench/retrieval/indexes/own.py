@@ -8,8 +8,8 @@ import numpy as np
 from workbench import store
 from workbench.errors import InvalidValue
 from workbench.retrieval.blocks import sample_rows
-from workbench.retrieval.indexes.base import Database, Found, Index, Queries, Search, Summary, Task
-from workbench.retrieval.indexes.ranking import PostFilter, best_first
+from workbench.retrieval.indexes.base import Database, Filter, Found, Index, Queries, Search, Summary, Task
+from workbench.retrieval.indexes.ranking import best_first, nothing_found, post_filter
 from workbench.retrieval.indexes.tuning import RecallTest
 from workbench.retrieval.own_state import digest_state
 
@@ -33,7 +33,15 @@ class OwnIndex(Index):
         if not self._size:
             self._source.build(database.vectors)
             self._size = len(database.vectors)
-        return PostFilter(self._propose, self._size)
+        return self._search
+
+    def _search(self, queries: Queries, k: int, only: Filter) -> Found:
+        def propose(numbers: np.ndarray, count: int) -> Found:
+            return self._propose(queries.take(asking[numbers]), count)
+
+        (scores, rows), asking = nothing_found(len(queries), k), np.flatnonzero(np.any(queries.vectors, axis=1))
+        scores[asking], rows[asking] = post_filter(propose, len(asking), k, only.take(asking), self._size)
+        return scores, rows
 
     def confirm(self, database: Database, summary: Summary, seed: int) -> bool:
         """Whether the stored ``summary`` still holds: the state is the same, or else the sampled answers are."""

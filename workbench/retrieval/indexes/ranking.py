@@ -110,35 +110,36 @@ class Rescored:
         return scores, rows
 
 
-@dataclass(frozen=True)
-class PostFilter:
-    """A ``Search`` for an index that takes no filter: it asks for more and more rows until enough are allowed.
+def post_filter(
+    propose: Callable[[np.ndarray, int], Found],
+    queries: int,
+    k: int,
+    only: Filter,
+    size: int,
+    scan: Callable[[np.ndarray], Found] | None = None,
+    whole_ties: bool = False,
+) -> Found:
+    """Filter for an index of ``size`` rows that cannot: ask it for more and more rows, until enough are allowed.
 
-    A query that would need very many, such as a long document's, goes to ``scan`` instead, if there is one.
+    ``propose`` gives the best rows of the queries with some numbers, best first, and -1 only if there are no more.
+    Queries that would need very many, such as a long document's, go to ``scan`` instead, if there is one.
+    ``whole_ties`` fetches every row that ties with the last result, so that the lowest rows win.
     """
-
-    propose: Callable[[Queries, int], Found]  # The best rows, best first. It gives -1 only if there are no more.
-    size: int  # The rows in the database.
-    scan: Search | None = None
-    whole_ties: bool = False  # Fetch every row that ties with the last result, so that the lowest rows win.
-
-    def __call__(self, queries: Queries, k: int, only: Filter) -> Found:
-        (scores, rows), own = nothing_found(len(queries), k), only.own_sizes(len(queries))
-        todo, fetch = np.arange(len(queries)), k + max(8, k // 2)
-        most = max(4 * fetch, self.size // _ROWS_PER_CANDIDATE)
-        while len(todo):
-            if self.scan is not None and (far := np.maximum(own[todo], fetch) > most).any():
-                part, todo = todo[far], todo[~far]
-                scores[part], rows[part] = self.scan(queries.take(part), k, only.take(part))
-            fetch, short = min(fetch, self.size), [todo[:0]]
-            for part in _batches(todo, fetch):
-                found_scores, found = self.propose(queries.take(part), fetch)
-                usable = (found >= 0) & only.allows(part, np.maximum(found, 0))
-                settled = usable & (found_scores > found_scores[:, -1:]) if self.whole_ties else usable
-                done = (settled.sum(1) >= k) | (found < 0).any(1) | (fetch >= self.size)
-                short.append(part[~done])
-                kept = np.where(usable, found, -1)[done]
-                scores[part[done]], rows[part[done]] = best_first(found_scores[done], kept, k)
-            todo = np.concatenate(short)
-            fetch = max(4 * fetch, fetch + int(np.median(own[todo])) if len(todo) else 0)
-        return scores, rows
+    (scores, rows), own = nothing_found(queries, k), only.own_sizes(queries)
+    todo, fetch = np.arange(queries), k + max(8, k // 2)
+    most = max(4 * fetch, size // _ROWS_PER_CANDIDATE)
+    while len(todo):
+        if scan is not None and (far := np.maximum(own[todo], fetch) > most).any():
+            part, todo = todo[far], todo[~far]
+            scores[part], rows[part] = scan(part)
+        fetch, short = min(fetch, size), [todo[:0]]
+        for part in _batches(todo, fetch):
+            found_scores, found = propose(part, fetch)
+            usable = (found >= 0) & only.allows(part, np.maximum(found, 0))
+            settled = usable & (found_scores > found_scores[:, -1:]) if whole_ties else usable
+            done = (settled.sum(1) >= k) | (found < 0).any(1) | (fetch >= size)
+            short.append(part[~done])
+            scores[part[done]], rows[part[done]] = best_first(found_scores[done], np.where(usable, found, -1)[done], k)
+        todo = np.concatenate(short)
+        fetch = max(4 * fetch, fetch + int(np.median(own[todo])) if len(todo) else 0)
+    return scores, rows

@@ -11,6 +11,17 @@ _CROWDED = 32  # If more than one score in this many may enter, it is faster to 
 _ROUNDING = 1e-5  # How far a matrix product may be from the exact score, as a share of the largest score.
 
 
+def _under_kth(scores: np.ndarray, allowed: np.ndarray, k: int) -> np.ndarray:
+    """For each query, a score that ``k`` of its allowed ones reach, or -inf. It is the k-th best of groups' maxima."""
+    width = scores.shape[1] // max(1, scores.shape[1] // (4 * k))
+    maxima = np.full((len(scores), width), -np.inf, np.float32)
+    kept = np.where(allowed, scores, np.float32(-np.inf))
+    for start in range(0, scores.shape[1] - width + 1, width):
+        np.maximum(maxima, kept[:, start : start + width], out=maxima)
+    maxima.partition(-k, axis=1)
+    return maxima[:, -k]
+
+
 class Best:
     """A faiss heap for each query. Among equal scores, the lowest rows stay if rows are offered in ascending order.
 
@@ -40,13 +51,10 @@ class Best:
         """
         good = scores > self._floor[numbers, None]
         if np.count_nonzero(good) * _CROWDED > good.size:
-            good &= self._only.allows(numbers, rows[None])
+            good &= (allowed := self._only.allows(numbers, rows[None]))
             if np.count_nonzero(good) > 3 * self._k * len(numbers):
-                ranked = scores.copy()
-                np.putmask(ranked, ~good, -np.inf)
-                ranked.partition(-self._k, axis=1)
                 slack = 0 if exactly is None else _ROUNDING * np.abs(scores).max(1)
-                good &= scores >= (ranked[:, -self._k] - slack)[:, None]
+                good &= scores >= (_under_kth(scores, allowed, self._k) - slack)[:, None]
         if good.flags.c_contiguous:
             asking, places = np.divmod(np.flatnonzero(good), len(rows))
         else:  # The scores are transposed, and are read in the order in which they lie.

@@ -1,8 +1,6 @@
-"""Measuring the recall of a search against exact search, and finding the cheapest setting that reaches a target."""
+"""Measuring the recall of a search against exact search, as every tuner does."""
 
 import math
-from collections.abc import Callable
-from functools import cache
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -14,7 +12,6 @@ from workbench.retrieval.indexes.ranking import rerank
 from workbench.retrieval.indexes.stacked import Matrix
 
 QUERIES = 1000
-_MOST_DEPTH = 32
 
 
 class Recall(NamedTuple):
@@ -37,19 +34,6 @@ def other_groups(documents: Documents | None, sample: np.ndarray) -> Filter:
     groups = np.asarray if documents is None else documents.groups
     own, theirs = None if documents is None else documents.document_spans(sample), groups(sample)
     return Filter(lambda numbers, rows: groups(rows) != theirs[numbers, None], own)
-
-
-def tune(measure: Callable[[int, int], Recall], target: float, most_effort: int) -> tuple[Recall, int, int]:
-    """Raise the effort of a search or its depth of rescoring, whichever helps more, until it reaches the target."""
-    recall, effort, depth = cache(measure), 1, 1
-    while recall(effort, depth).assured < target:
-        wider = [(math.ceil(1.2 * effort), depth)] if effort < most_effort else []
-        deeper = [(effort, 2 * depth)] if depth < _MOST_DEPTH else []
-        if not wider + deeper:
-            break
-        # Doubling the depth is expensive, so it must gain a little more recall than searching more widely does.
-        effort, depth = max(wider + deeper, key=lambda step: recall(*step).mean - 0.003 * (step[1] > depth))
-    return recall(effort, depth), effort, depth
 
 
 class RecallTest:
