@@ -1,6 +1,7 @@
 """What the benchmarks share."""
 
 import statistics
+import sysconfig
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -8,9 +9,18 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import psutil
 
 CORPORA = Path(__file__).parents[2] / "shared" / "data" / "corpora"
+
+
+def source_files(*packages: str) -> pd.Series:
+    """Real text: the distinct Python files of these installed packages, or of all, shuffled, with spaces collapsed."""
+    root = Path(sysconfig.get_path("purelib"))
+    files = [file for package in packages or [""] for file in sorted((root / package).rglob("*.py"))]
+    texts = pd.Series([" ".join(file.read_text(errors="replace").split()) for file in files]).drop_duplicates()
+    return texts.sample(frac=1, random_state=0)
 
 
 def seconds(work: Callable[[], object], clock: Callable[[], float] = time.perf_counter) -> float:

@@ -1,10 +1,11 @@
 """Text to neighbors at two sizes, ten times apart: time by stage, peak anonymous memory, and recall.
 
-    python benchmarks/scale.py [--chunks 5000000] [--out FOLDER]
+    python benchmarks/scale.py [--chunks 5000000] [--out FOLDER] [--largest]
 
 The text is generated. Each document has one of 2,000 topics, some more popular than others, and draws half of its
 words from its topic's 200 and half from all, both by Zipf's law. A word is one GPT-2 token. The small size runs before
 and after the large one, each in a process of its own. The large one needs about 9 GB of disk.
+--largest runs the large size alone, with the kind of index that "auto" takes above 20 million chunks.
 """
 
 import argparse
@@ -23,6 +24,7 @@ import pyarrow.compute as pc
 from _measure import peak_memory, recall_at_10, seconds
 
 import workbench as wb
+from workbench.retrieval.indexes.approximate import choose_factory
 
 TOKENIZER, EMBEDDER, CHUNK = "openai-community/gpt2", "tfidf-64", 64
 RECALL = 0.93  # The default above a million chunks. The small size is held to the same.
@@ -53,18 +55,18 @@ def write_text(folder: Path, chunks: int) -> None:
         (folder / f"{start:09d}.jsonl").write_text(text, encoding="utf-8")
 
 
-def build(text: Path, out: Path) -> None:
+def build(text: Path, out: Path, index: str) -> None:
     times = {"tokenize": seconds(lambda: wb.Corpus.build(text, out / "corpus", TOKENIZER))}
     corpus = wb.Corpus.open(out / "corpus")
     for stage in ("chunk", "embed", "index", "query"):
-        options = {"embedder": EMBEDDER, "recall": RECALL, "stages": stage}
+        options = {"embedder": EMBEDDER, "index": index, "recall": RECALL, "stages": stage}
         times[stage] = seconds(partial(wb.build_retro, corpus, out / "retro", CHUNK, **options))
     (out / "seconds.json").write_text(json.dumps(times))
 
 
-def measure(text: Path, out: Path) -> float:
+def measure(text: Path, out: Path, index: str = "auto") -> float:
     with peak_memory() as peak:
-        subprocess.run([sys.executable, __file__, "--build", text, "--out", out], check=True)
+        subprocess.run([sys.executable, __file__, "--build", text, "--out", out, "--index", index], check=True)
     times, retro = json.loads((out / "seconds.json").read_text()), wb.RetroInspector(out / "retro")
     disk = sum(file.stat().st_size for file in out.rglob("*") if file.is_file())
     stored = np.load(retro.database.project.folder("query", "train") / "ids.npy", mmap_mode="r")
@@ -80,9 +82,12 @@ def measure(text: Path, out: Path) -> float:
     return sum(times.values())
 
 
-def main(chunks: int, folder: Path) -> None:
-    write_text(folder / "small", chunks // 10)
+def main(chunks: int, folder: Path, largest: bool) -> None:
     write_text(folder / "large", chunks)
+    if largest:
+        measure(folder / "large", folder / "out", choose_factory(chunks, 64, memory=0))
+        return
+    write_text(folder / "small", chunks // 10)
     before, large, after = (measure(folder / size, folder / "out") for size in ("small", "large", "small"))
     print(f"Ten times the chunks take {large / statistics.mean([before, after]):.1f} times as long")
 
@@ -91,10 +96,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--chunks", type=int, default=5_000_000)
     parser.add_argument("--out", type=Path, help="where the scratch folder goes")
+    parser.add_argument("--largest", action="store_true")
     parser.add_argument("--build", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--index", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.build:
-        build(options.build, options.out)
+        build(options.build, options.out, options.index)
     else:
         with tempfile.TemporaryDirectory(dir=options.out) as scratch:
-            main(options.chunks, Path(scratch))
+            main(options.chunks, Path(scratch), options.largest)

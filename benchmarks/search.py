@@ -4,7 +4,6 @@ The text is the source of installed packages, a file a document, with runs of wh
 answer one shard of the query stage: 32 candidates for each chunk, none from its own document.
 """
 
-import importlib.util
 import os
 import tempfile
 from pathlib import Path
@@ -13,7 +12,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import numpy as np
 import pandas as pd
-from _measure import interleaved, recall_at_10, seconds
+from _measure import interleaved, recall_at_10, seconds, source_files
 
 import workbench as wb
 from workbench.database.project import Searcher
@@ -23,10 +22,7 @@ PACKAGES, CHARACTERS, CANDIDATES = ("numpy", "pandas", "matplotlib", "scipy", "s
 
 
 def sources() -> pd.DataFrame:
-    roots = [Path(importlib.util.find_spec(package).origin).parent for package in PACKAGES]
-    files = [file for root in roots for file in sorted(root.rglob("*.py"))]
-    texts = pd.Series([" ".join(file.read_text(errors="replace").split()) for file in files]).drop_duplicates()
-    texts = texts.sample(frac=1, random_state=0)
+    texts = source_files(*PACKAGES)
     return pd.DataFrame({"text": texts[texts.str.len().cumsum() <= CHARACTERS]})
 
 

@@ -83,11 +83,11 @@ def test_the_doctor_finds_what_is_broken_and_its_remedies_work(wheel, prefix, tm
         install(prefix, wheel)
     library = next(prefix.glob("lib/*/site-packages/xxhash/*.so"))  # Without it, no result can be read or written.
     os.truncate(library, 100)
-    pip(prefix, "uninstall", "--yes", "bm25s")
+    pip(prefix, "uninstall", "--yes", "h5py")
     shutil.rmtree(prefix / "share/jupyter/labextensions/anywidget")
     broken = doctor(1)
-    assert next(iter(broken)) == "xxhash" and library.name in broken["xxhash"] and "No module" in broken["bm25s"]
+    assert next(iter(broken)) == "xxhash" and library.name in broken["xxhash"] and "No module" in broken["h5py"]
     assert "widgets cannot be drawn" in broken["anywidget in JupyterLab"] and "torch" not in broken
-    for name in ("xxhash", "bm25s", "anywidget in JupyterLab"):
+    for name in ("xxhash", "h5py", "anywidget in JupyterLab"):
         run(*shlex.split(broken[name].partition("; run: ")[2]), cwd=tmp_path)
     assert doctor(0) == {}

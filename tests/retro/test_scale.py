@@ -48,10 +48,13 @@ def test_searching_list_by_list_finds_what_faiss_finds(monkeypatch, factory, met
     index.train(vectors)
     index.add(vectors)
     faiss.extract_index_ivf(index).nprobe = 3
-    assert inverted.is_faster(index, len(queries)) and not inverted.is_faster(index, 10)
-    ours, theirs = inverted.search_by_list(index, queries, 30)[1], index.search(queries, 30)[1]
+    probes = inverted.Probes(index, queries)
+    assert probes.are_shared and not inverted.Probes(index, queries[:10]).are_shared
+    ours, theirs = probes.by_list(30, Filter())[1], index.search(queries, 30)[1]
     assert (theirs < 0).any() == (factory == "IVF300,Flat")
     assert np.array_equal(ours < 0, theirs < 0) and (ours == theirs).mean() > 0.995  # Near ties may swap.
+    skipping = inverted.Probes(index, queries, skips=True)
+    assert (skipping.by_list(30, Filter())[1] == skipping.by_query(np.arange(3000), 30)[1]).mean() > 0.995
 
 
 @pytest.mark.parametrize(("unit", "factory"), [(True, "IVF16,SQ8"), (False, "IVF16,SQ8"), (True, "IVF16,PQ8x4")])

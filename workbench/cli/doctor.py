@@ -20,16 +20,7 @@ import workbench
 _PACKAGES: tuple[str, ...] = (
     *("numpy", "xxhash", "filelock", "psutil", "regex", "cloudpickle", "pyyaml", "scipy", "pyarrow", "pandas"),
     *("torch", "safetensors", "tokenizers", "huggingface-hub", "transformers", "gigatoken", "tensorboard"),
-    *(
-        "threadpoolctl",
-        "faiss-cpu",
-        "scikit-learn",
-        "sentence-transformers",
-        "bm25s",
-        "pydivsufsort",
-        "h5py",
-        "matplotlib",
-    ),
+    *("threadpoolctl", "faiss-cpu", "scikit-learn", "sentence-transformers", "pydivsufsort", "h5py", "matplotlib"),
     *("markupsafe", "ipykernel", "jupyterlab", "papermill", "ipywidgets", "anywidget"),
 )
 if sys.version_info < (3, 14):  # Later versions have zstd in the standard library.

@@ -166,7 +166,9 @@ class Tokenizer:
         if self._token_bytes is not None:
             ended = np.pad(rows.astype(np.int32), ((0, 0), (0, 1)), constant_values=-1)
             kept = (np.arange(ended.shape[1]) < lengths[:, None]) | (ended < 0)
-            texts = b"".join(self._token_bytes[ended[kept]].tolist()).decode(errors="replace").split("\0")[:-1]
+            parts = np.array_split(ended[kept], 1 + ended.size // 4096)  # One long join is several times slower.
+            joined = b"".join(b"".join(self._token_bytes.take(part).tolist()) for part in parts)
+            texts = joined.decode(errors="replace").split("\0")[:-1]
             if len(texts) == len(rows):  # Otherwise a text holds a NUL of its own.
                 return texts
         ids = [row[:length] for row, length in zip(rows.tolist(), lengths, strict=True)]

@@ -56,10 +56,13 @@ def _spaced_by_first_rules(texts: Sequence[str]) -> pa.Array:
 
 def _spaced(texts: Sequence[str]) -> pa.Array:
     """In scripts without spaces, each character is a word, and so is each pair: ABC becomes §A A AB B BC C C§."""
-    column = pc.replace_substring_regex(pa.array(map(_fold, texts), pa.large_string()), _PUNCTUATION, " ")
+    folded = pa.array(map(_fold, texts), pa.large_string())
+    foreign = pc.invert(pc.string_is_ascii(folded))  # The expressions change nothing in ASCII, and are slow.
+    column = pc.replace_substring_regex(folded.filter(foreign), _PUNCTUATION, " ")
     column = pc.replace_substring_regex(column, f"(?:{_CHARACTER})+", rf" {_EDGE}\0{_EDGE} ")
     column = pc.replace_substring_regex(column, _CHARACTER, r"\0 \0 \0")
-    return pc.replace_substring_regex(column, f"{_EDGE}{_CHARACTER}|{_CHARACTER}{_EDGE}", "")
+    column = pc.replace_substring_regex(column, f"{_EDGE}{_CHARACTER}|{_CHARACTER}{_EDGE}", "")
+    return pc.replace_with_mask(folded, foreign, column)
 
 
 def split_words(texts: Sequence[str], rules: int = _RULES) -> tuple[pa.Array, np.ndarray]:

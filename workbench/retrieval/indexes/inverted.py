@@ -16,7 +16,7 @@ from workbench.retrieval.indexes.base import Filter, Found
 from workbench.retrieval.indexes.selection import Best
 
 _LEAST_QUERIES_PER_LIST = 24
-_SCORES_AT_ONCE, _ROWS_AT_ONCE = 1 << 18, 4096
+_SCORES_AT_ONCE, _ROWS_AT_ONCE = 1 << 17, 2048  # So many scores fit in the processor's cache.
 
 
 def split_transforms(index: Any) -> tuple[list[Any], Any]:

@@ -81,7 +81,9 @@ def write_postings(blocks: Blocks, folder: Path, by_row: bool) -> None:
     store.require_space(folder, int(ends[-1]) * (4 + dtype.itemsize) * (1 + by_row), "Indexing")
 
     def create(pattern: str, lines: int) -> list[np.ndarray]:
-        kinds = zip(_ARRAYS, (np.float32, dtype, dtype), (int(ends[-1]), int(ends[-1]), lines + 1), strict=True)
+        kinds = zip(
+            _ARRAYS, (np.dtype(np.float32), dtype, dtype), (int(ends[-1]), int(ends[-1]), lines + 1), strict=True
+        )
         return [np.lib.format.open_memmap(folder / pattern.format(name), "w+", kind, (n,)) for name, kind, n in kinds]
 
     data, rows, starts = create(_BY_WORD, len(frequency))

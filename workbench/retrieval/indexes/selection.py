@@ -7,7 +7,7 @@ import numpy as np
 from workbench.retrieval.indexes.base import Filter, Found
 
 _PENDING = 4096
-_CROWDED = 32  # If more than one score in this many may enter, it is faster to filter the whole block first.
+_CROWDED = 16  # If more than one score in this many may enter, it is faster to filter the whole block first.
 _ROUNDING = 1e-5  # How far a matrix product may be from the exact score, as a share of the largest score.
 
 
