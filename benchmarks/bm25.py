@@ -68,6 +68,4 @@ if __name__ == "__main__":
     for characters in CHARACTERS:
         with tempfile.TemporaryDirectory() as scratch:
             times.append(measure(characters, Path(scratch)))
-    print(
-        "Ten times the text takes", " and ".join(f"{ratio:.1f}" for ratio in np.divide(times[1:], times[:-1])), "times"
-    )
+    print(f"Ten times the text takes {times[1] / times[0]:.1f} and {times[2] / times[1]:.1f} times as long")

@@ -1,7 +1,8 @@
 """LSH beside exact search and faiss's own IVF search, at a recall@10 of 0.9, on one thread.
 
 The vectors are the built-in embedder's, of runs of words from installed packages' source. The 500 queries come from
-files that are not indexed. Each index gets its fastest setting that reaches the recall on them.
+files that are not indexed. Each index gets its fastest setting that reaches the recall on them. LSH has as many
+buckets as ``index="lsh"`` would take, and IVF twice the square root of the rows.
 """
 
 import os
@@ -17,6 +18,7 @@ import numpy as np
 from _measure import interleaved, source_files
 
 import workbench as wb
+from workbench.retrieval.indexes.buckets import buckets_for
 from workbench.retrieval.indexes.exact import exact_search
 
 SIZES = {110_000: 48, 1_000_000: 24}  # Rows, and the words in each.
@@ -37,7 +39,7 @@ def embedded(rows: int, length: int, folder: Path) -> tuple[np.ndarray, np.ndarr
 
 def compare(vectors: np.ndarray, queries: np.ndarray, folder: Path) -> None:
     least = exact_search(vectors, queries, 10)[0][:, -1:] - 1e-6
-    lsh, lists = wb.LSHIndex.build(vectors, folder, tables=8), round(2 * len(vectors) ** 0.5)
+    lsh, lists = wb.LSHIndex.build(vectors, folder, buckets_for(len(vectors)), 4), round(2 * len(vectors) ** 0.5)
     ivf = faiss.index_factory(vectors.shape[1], f"IVF{lists},Flat", faiss.METRIC_INNER_PRODUCT)
     ivf.train(vectors[:: max(1, len(vectors) // (48 * lists))])
     ivf.add(vectors)
@@ -45,7 +47,7 @@ def compare(vectors: np.ndarray, queries: np.ndarray, folder: Path) -> None:
     def by_ivf(probes):
         return ivf.search(queries, 10, params=faiss.SearchParametersIVF(nprobe=probes))
 
-    searches = {f"LSH, {n} tables": partial(lsh.search, queries, 10, tables=n) for n in (8, 6, 4)}
+    searches = {f"LSH, {n} tables": partial(lsh.search, queries, 10, tables=n) for n in (4, 3, 2)}
     works = {"exact": partial(exact_search, vectors, queries, 10)}
     for name, search in (searches | {f"faiss IVF{lists}": by_ivf}).items():
         probes = 1

@@ -13,6 +13,7 @@ import numpy as np
 from workbench import launch, store
 from workbench.retrieval.blocks import row_ranges, spanned
 from workbench.retrieval.indexes.base import Database, Filter, Found, Index, Queries, Schedule, Search, Summary, Task
+from workbench.retrieval.indexes.exact import scan
 from workbench.retrieval.indexes.hashing import CrossPolytope, HashSettings
 from workbench.retrieval.indexes.ranking import (
     SPARE_CANDIDATES,
@@ -29,7 +30,8 @@ from workbench.retrieval.vectors import check_finite
 
 _ENTRIES_AT_ONCE, _PAIRS_AT_ONCE, _QUERY_BITS = 1 << 22, 1 << 14, 9
 SHARD_ROWS = 1 << 16
-_TABLES, _MOST_BUCKETS, _ROWS_PER_BUCKET = 8, 2048, 16  # The size of ``index="lsh"``.
+_TABLES, _MOST_BUCKETS, _ROWS_PER_BUCKET = 8, 8192, 16  # The size of ``index="lsh"``.
+_FEW_BUCKETS, _MOST_SHARE = 32, 0.06  # Reading more buckets than both of these takes longer than scanning every row.
 # The tuner's cost model: scoring one row takes as long as 4 of the hash's dot products, or reading 4 bucket entries.
 _PROJECTIONS_PER_ROW, _ENTRIES_PER_ROW = 4, 4
 
@@ -196,6 +198,11 @@ class Tables:
         return min(options, key=lambda option: option[0])[1]
 
 
+def buckets_for(rows: int) -> int:
+    """Hashing a query costs in proportion to the buckets, and reading one in inverse proportion."""
+    return int(2 ** max(1, round(math.log2(min(rows / _ROWS_PER_BUCKET, 8 * math.sqrt(rows), _MOST_BUCKETS)))))
+
+
 class TunedLsh(Index):
     """``index="lsh"``: the same tables as in ``LSHIndex``, sized for a database and without a copy of its vectors."""
 
@@ -205,7 +212,7 @@ class TunedLsh(Index):
         def draw(folder: Path) -> None:
             vectors = task.open_vectors()
             store.require_space(folder, 8 * _TABLES * len(vectors), "Hashing")
-            buckets = min(_MOST_BUCKETS, max(2, 2 ** round(math.log2(len(vectors) / _ROWS_PER_BUCKET))))
+            buckets = buckets_for(len(vectors))
             HashSettings(vectors.shape[1], buckets, _TABLES, task.seed).draw(vectors).save(folder)
 
         task.job.step("input", draw)
@@ -223,8 +230,15 @@ class TunedLsh(Index):
         stored, settings = Tables.load(folder, database.vectors), summary["settings"]
         tables = settings.get("tables", _TABLES)  # Release 0.1.0 did not record it, and used every table.
 
-        widths = {"probes": settings["probes"], "most": stored.hasher.buckets, "size": len(database.vectors)}
-        return Rescored(partial(probe_until_full, partial(stored.best, tables), **widths), database.vectors)
+        size, buckets = len(database.vectors), stored.hasher.buckets
+
+        def search(queries: Queries, k: int, only: Filter, probes: int) -> Found:
+            if tables * probes > max(_FEW_BUCKETS, _MOST_SHARE * buckets):
+                return scan(database.vectors, False, queries, k, only)
+            return stored.best(tables, queries, k, only, probes)
+
+        propose = partial(probe_until_full, search, probes=settings["probes"], most=buckets, size=size)
+        return Rescored(propose, database.vectors)
 
     def schedule(self, rows: int, queries: int, device: str) -> Schedule:
         return Schedule(workers=launch.usable_cores() if queries > 100_000 else 1)

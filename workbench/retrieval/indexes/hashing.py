@@ -17,7 +17,7 @@ from workbench.retrieval.vectors import check_finite, normalize
 _VALUES_AT_ONCE = 1 << 20
 _FEW_PROBES = 24  # Up to here, taking the maximum again and again is faster than a partition.
 _CENTER_ROWS = 100_000
-_RANDOM_SHARE = 0.5
+_RANDOM_SHARE, _NOISE_LEFT, _KMEANS_STEPS = 0.5, 0.6, 2
 _ROWS_PER_COLUMN, _CROWDED, _BALANCING_TURNS = 8, 4, 3
 
 
@@ -32,16 +32,23 @@ def _random_matrix(dim: int, buckets: int, tables: int, seed: int) -> np.ndarray
     return matrix
 
 
+def _hash(columns: np.ndarray, centered: np.ndarray) -> np.ndarray:
+    return CrossPolytope(columns[None], np.zeros_like(centered[0])).hash(centered)[:, 0]
+
+
 def _fit_columns(matrix: np.ndarray, vectors: np.ndarray, mean: np.ndarray, seed: int) -> None:
     """Fit a random matrix to the data, in place, so that the buckets lie where the vectors do.
 
     Each column becomes a centered vector (its anchor) plus noise. A random sign keeps the columns' mean at zero.
     A few rounds of balancing then give the least used columns new anchors, which are taken from the fullest buckets.
+    Two steps of k-means move the columns to the middle of their buckets, which halves the rows that one table scans.
     """
+    from scipy.sparse import csr_array
+
     half = matrix.shape[2]
     for table, columns in enumerate(matrix):
         rng = np.random.default_rng([seed, table, 1])
-        rows = rng.permutation(sample_rows(len(vectors), _ROWS_PER_COLUMN * half, int(rng.integers(2**32))))
+        rows = rng.permutation(sample_rows(len(vectors), 2 * _ROWS_PER_COLUMN * half, int(rng.integers(2**32))))
         sample = normalize((check_finite("vectors", vectors[rows], rows) - mean).astype(np.float32))
         noise, signs = _RANDOM_SHARE * columns.T, rng.choice(np.array([-1, 1], np.float32), (half, 1))
         anchors = np.arange(half) % len(sample)
@@ -49,11 +56,15 @@ def _fit_columns(matrix: np.ndarray, vectors: np.ndarray, mean: np.ndarray, seed
             columns[:] = normalize(signs * sample[anchors] + noise).T
             if not turns_left:
                 break
-            owners = CrossPolytope(columns[None], np.zeros_like(sample[0])).hash(sample)[:, 0] % half
+            owners = _hash(columns, sample[: _ROWS_PER_COLUMN * half]) % half
             counts = np.bincount(owners, minlength=half)
             crowded = rng.permutation(np.flatnonzero(counts[owners] > _CROWDED * _ROWS_PER_COLUMN))
             crowded = crowded[: len(crowded) // _ROWS_PER_COLUMN]
             anchors[np.argsort(counts, kind="stable")[: len(crowded)]] = crowded
+        for _ in range(_KMEANS_STEPS):
+            sides, owners = np.divmod(_hash(columns, sample), half)
+            members = csr_array((1 - 2 * sides, (owners, np.arange(len(sample)))), (half, len(sample)))
+            columns[:] = normalize(normalize(members @ sample + columns.T) + _NOISE_LEFT * noise).T
 
 
 def _largest(values: np.ndarray, count: int) -> np.ndarray:

@@ -76,14 +76,12 @@ def write_postings(blocks: Blocks, folder: Path, by_row: bool) -> None:
     """Two passes, each of which holds only the vocabulary and a block of rows in memory."""
     (scratch := folder / "bm25").mkdir(exist_ok=True)
     frequency, total = _count_words(blocks, folder, scratch)
-    ends = np.concatenate([[0], frequency.cumsum()])
-    dtype = np.dtype(np.int32 if max(ends[-1], len(blocks)) < 2**31 else np.int64)
-    store.require_space(folder, int(ends[-1]) * (4 + dtype.itemsize) * (1 + by_row), "Indexing")
+    ends, entries = np.concatenate([[0], frequency.cumsum()]), int(frequency.sum())
+    dtype = np.dtype(np.int32 if max(entries, len(blocks)) < 2**31 else np.int64)
+    store.require_space(folder, entries * (4 + dtype.itemsize) * (1 + by_row), "Indexing")
 
     def create(pattern: str, lines: int) -> list[np.ndarray]:
-        kinds = zip(
-            _ARRAYS, (np.dtype(np.float32), dtype, dtype), (int(ends[-1]), int(ends[-1]), lines + 1), strict=True
-        )
+        kinds = zip(_ARRAYS, (np.dtype(np.float32), dtype, dtype), (entries, entries, lines + 1), strict=True)
         return [np.lib.format.open_memmap(folder / pattern.format(name), "w+", kind, (n,)) for name, kind, n in kinds]
 
     data, rows, starts = create(_BY_WORD, len(frequency))
