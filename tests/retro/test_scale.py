@@ -111,7 +111,9 @@ BUILD = """
 import sys, time, workbench as wb
 from pathlib import Path
 from tests.support import bag_of_words
+from workbench.retrieval.indexes import buckets
 
+buckets.SHARD_ROWS = 2000
 node, folder = wb.Nodes(int(sys.argv[1]), int(sys.argv[2])), Path(sys.argv[3])
 
 def embed(texts):
@@ -122,17 +124,18 @@ def embed(texts):
     return bag_of_words(texts)
 
 corpus = wb.Corpus.build(sys.argv[4], folder / "corpus", None, 1, shard_bytes=9000, nodes=node)
-retro = wb.build_retro(corpus, folder / "retro", 4, 8, embedder=embed, index="IVF16,Flat", nodes=node)
+retro = wb.build_retro(corpus, folder / "retro", 4, 8, embedder=embed, index=sys.argv[5], nodes=node)
 print(retro.neighbors(7, 1).chunk.tolist())
 """
 
 
 @pytest.mark.slow
-def test_a_build_across_two_machines_equals_one_process(tmp_path, sample_corpus):
+@pytest.mark.parametrize("index", ["IVF16,Flat", "lsh"])
+def test_a_build_across_two_machines_equals_one_process(tmp_path, sample_corpus, index):
     source = write_jsonl(tmp_path / "text.jsonl", texts_of(sample_corpus))
     command = [sys.executable, "-c", BUILD]
-    alone = subprocess.run([*command, "1", "0", tmp_path / "one", source], check=True, capture_output=True, text=True)
+    alone = subprocess.run([*command, "1", "0", tmp_path / "one", source, index], check=True, capture_output=True, text=True)
     with two_machines() as start:
-        nodes = [start(rank, [*command, 2, rank, tmp_path / "two", source]) for rank in (1, 0)]
+        nodes = [start(rank, [*command, 2, rank, tmp_path / "two", source, index]) for rank in (1, 0)]
         assert [node.communicate(timeout=300)[0] for node in nodes] == [alone.stdout] * 2
     assert snapshot(tmp_path / "two") == snapshot(tmp_path / "one")

@@ -58,6 +58,22 @@ def _create(factory: str, dim: int, *, by_distance: bool) -> Any:
     return index
 
 
+def _rotations(index: Any) -> list[Any]:
+    steps = map(faiss.downcast_VectorTransform, inverted.split_transforms(index)[0])
+    return [step for step in steps if isinstance(step, faiss.OPQMatrix)]
+
+
+def _train(index: Any, sample: np.ndarray) -> None:
+    """A rotation is lent the quantizer that it would make for itself, so that this one does not warn either."""
+    lent = [(rotation, faiss.ProductQuantizer(rotation.d_out, rotation.M, 8)) for rotation in _rotations(index)]
+    for rotation, quantizer in lent:
+        quantizer.cp.min_points_per_centroid, rotation.pq = 1, quantizer
+        quantizer.this.own(True)  # Assigning it gave up Python's ownership, and the rotation does not free it.
+    index.train(sample)
+    for rotation, _ in lent:
+        rotation.pq = None
+
+
 def _product_quantizers(index: Any) -> list[Any]:
     flat = faiss.IndexPQ, faiss.IndexPQFastScan, faiss.MultiIndexQuantizer
     two_level = faiss.IndexIVFPQ, faiss.IndexIVFPQFastScan, faiss.Index2Layer
@@ -66,11 +82,11 @@ def _product_quantizers(index: Any) -> list[Any]:
 
 def _structure(index: Any) -> Structure:
     layers, ivf = list(_layers(index)), faiss.try_extract_index_ivf(index)
-    transforms, core = inverted.split_transforms(index)
+    core = inverted.split_transforms(index)[1]
     centroids = [quantizer.ksub for quantizer in _product_quantizers(index)]
     if ivf is not None and not any(isinstance(layer, faiss.MultiIndexQuantizer) for layer in layers):
         centroids.append(ivf.nlist)
-    if any(isinstance(faiss.downcast_VectorTransform(step), faiss.OPQMatrix) for step in transforms):
+    if _rotations(index):
         centroids.append(_OPQ_CENTROIDS)
     takes_ids = isinstance(core, faiss.IndexIVF) and not isinstance(core, faiss.IndexIVFPQR)
     return Structure(
@@ -128,7 +144,7 @@ class Faiss:
             norms = np.linalg.norm(sample, axis=1)
             unit = bool(((norms == 0) | (np.abs(norms - 1) < 1e-3)).all())
             index = _create(factory, dim, by_distance=by_distance or (unit and empty.structure.takes_ids))
-            index.train(sample)
+            _train(index, sample)
         return cls(index)
 
     @property
