@@ -134,7 +134,9 @@ print(retro.neighbors(7, 1).chunk.tolist())
 def test_a_build_across_two_machines_equals_one_process(tmp_path, sample_corpus, index):
     source = write_jsonl(tmp_path / "text.jsonl", texts_of(sample_corpus))
     command = [sys.executable, "-c", BUILD]
-    alone = subprocess.run([*command, "1", "0", tmp_path / "one", source, index], check=True, capture_output=True, text=True)
+    alone = subprocess.run(
+        [*command, "1", "0", tmp_path / "one", source, index], check=True, capture_output=True, text=True
+    )
     with two_machines() as start:
         nodes = [start(rank, [*command, 2, rank, tmp_path / "two", source, index]) for rank in (1, 0)]
         assert [node.communicate(timeout=300)[0] for node in nodes] == [alone.stdout] * 2
