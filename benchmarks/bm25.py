@@ -5,6 +5,8 @@ documents. It answers a sample of the chunks, and its time is scaled to all. The
 """
 
 import os
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -42,28 +44,33 @@ def baseline(table, sample: np.ndarray, found: np.ndarray) -> tuple[float, float
     return indexing + taken * len(table) / len(sample), recall, np.isclose(ours, true, 1e-5).mean()
 
 
+def build(corpus: Path, stages: str | None = None) -> None:
+    wb.build_retro(wb.Corpus.open(corpus), corpus.parent / "retro", index="bm25", workers=1, stages=stages)
+
+
 def measure(characters: int, folder: Path) -> float:
     texts = source_files()
     corpus = wb.Corpus.build(pd.DataFrame({"text": texts[texts.str.len().cumsum() <= characters]}), folder / "corpus")
-    options = {"corpus": corpus, "out": folder / "retro", "index": "bm25", "workers": 1}
-    wb.build_retro(**options, stages="chunk")
-    info = psutil.Process().memory_info()
-    with peak_memory() as peak:
-        taken = seconds(lambda: wb.build_retro(**options), time.thread_time)
+    build(corpus.path, "chunk")
+    child = subprocess.Popen([sys.executable, __file__, corpus.path], stdout=subprocess.PIPE)
+    with peak_memory(psutil.Process(child.pid)) as peak:
+        taken = float(child.communicate()[0].split()[-1])
     project = wb.RetroInspector(folder / "retro").database.project
     table, disk = project.table("train"), sum(file.stat().st_size for file in project.folder("index").rglob("*.*"))
     sample = np.random.default_rng(1).choice(len(table), SAMPLE, replace=False)  # Not those that tuned the index.
     theirs, recall, same = baseline(table, sample, project.neighbors("train").array("ids")[sample])
     print(
         f"{len(table):,} chunks: {taken:.1f} s, {theirs / taken:.1f} times as fast as bm25s; recall@10 {recall:.3f}, "
-        f"{same:.1%} of ranks alike; {peak[0] - (info.rss - info.shared) / 1e6:.0f} MB more memory, "
+        f"{same:.1%} of ranks alike; {peak[0]:.0f} MB of memory, "
         f"index {disk / 1e6:.0f} MB",
         flush=True,
     )
     return taken
 
 
-if __name__ == "__main__":
+if __name__ == "__main__" and len(sys.argv) > 1:  # A fresh process, whose peak memory is this build's alone.
+    print(seconds(lambda: build(Path(sys.argv[1])), time.process_time))
+elif __name__ == "__main__":
     times = []
     for characters in CHARACTERS:
         with tempfile.TemporaryDirectory() as scratch:

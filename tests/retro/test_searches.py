@@ -7,7 +7,10 @@ import pytest
 import workbench as wb
 from tests.retro.test_scale import stored_neighbors
 from tests.support import corpus_of_ids, index_shards_of
+from workbench.database import pipeline
 from workbench.retrieval.indexes import bm25, postings
+from workbench.retrieval.indexes.base import Schedule
+from workbench.retrieval.indexes.exact import ExactIndex
 
 OPTIONS = {"chunk_length": 16, "seq_length": 16, "embedder": "tfidf-32", "num_neighbors": 10, "workers": 1}
 
@@ -98,3 +101,14 @@ def test_faiss_prints_nothing(tmp_path, short, valid, capfd, index):
     with index_shards_of(1500):
         wb.build_retro(short, tmp_path, valid=valid, index=index, recall=0.3, **OPTIONS)
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_build_that_resumes_with_shards_of_another_size_equals_a_whole_one(tmp_path, short, valid, monkeypatch):
+    whole = wb.build_retro(short, tmp_path / "whole", valid=valid, **OPTIONS)
+    monkeypatch.setattr(ExactIndex, "schedule", lambda *_: Schedule(shard_queries=1000))
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(pipeline.Pipeline, "_warn_if_few", lambda *_: 1 / 0)
+        wb.build_retro(short, tmp_path / "resumed", valid=valid, **OPTIONS)
+    monkeypatch.setattr(ExactIndex, "schedule", lambda *_: Schedule(shard_queries=3000))
+    resumed = wb.build_retro(short, tmp_path / "resumed", valid=valid, **OPTIONS)
+    assert np.array_equal(stored_neighbors(resumed), stored_neighbors(whole))

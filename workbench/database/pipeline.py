@@ -80,14 +80,17 @@ class Pipeline:
             if not job.needed:
                 return
             device, default_workers, step = self.index.schedule(len(train), len(chunks), self.resources.device)
-            shards = [launch.shard_name(shard) for shard in range(-(-len(chunks) // step))]
+            prefix = f"shard-of-{step}"  # Shards of another size, from an interrupted build, must not be joined.
+            shards = [launch.shard_name(shard, prefix) for shard in range(-(-len(chunks) // step))]
             dtype = np.dtype(np.int32 if len(train) < 2**31 else np.int64)
             size, left = len(chunks) * stored * (4 + dtype.itemsize), sum(not job.is_done(name) for name in shards)
             store.require_space(job.root, int(size * (1 + left / len(shards))), "Finding neighbors")
             setup = partial(_shard_writer, self.index, project, self.earlier_neighbors, split, stored, dtype, step)
             workers = self.resources.workers or default_workers
             launch.resolve_device(device, workers)
-            launch.run_shards(job, len(shards), setup, workers=workers, device=device, description="Finding neighbors")
+            launch.run_shards(
+                job, len(shards), setup, workers=workers, device=device, description="Finding neighbors", prefix=prefix
+            )
 
             def merge() -> dict[str, Any]:
                 for file, kind in (("ids.npy", dtype), ("scores.npy", np.float32)):

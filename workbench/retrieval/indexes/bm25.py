@@ -98,7 +98,8 @@ class Bm25Index(Index):
         return partial(_exact, Postings(folder))
 
     def schedule(self, rows: int, queries: int, device: str) -> Schedule:
-        return Schedule("cpu", launch.usable_cores(), 8192 if rows <= _EXACT_UP_TO_ROWS else shard_for_lists(rows))
+        shard = 8192 if rows <= _EXACT_UP_TO_ROWS else 2 * shard_for_lists(rows)  # Most words' lists are short.
+        return Schedule("cpu", launch.usable_cores(), shard)
 
 
 class HybridIndex(Bm25Index):
