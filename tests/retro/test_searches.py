@@ -75,13 +75,17 @@ def test_a_large_bm25_index_prunes_to_its_recall_but_not_for_typed_text(
     assert retro.search("w3 w20 w500 w77", 30).equals(exact.search("w3 w20 w500 w77", 30))
 
 
-@pytest.mark.parametrize("index", ["IVF64,SQ8", "HNSW8", "lsh"])
-def test_a_tuned_index_meets_its_recall_on_all_chunks(tmp_path, short, valid, index):
-    retro = wb.build_retro(short, tmp_path, valid=valid, index=index, recall=0.9, **OPTIONS)
-    vectors, owners = np.load(next(tmp_path.glob("embed-*/train/vectors.npy"))), np.arange(4000) // 2
+@pytest.mark.parametrize("length", [2, 100, 200])
+@pytest.mark.parametrize("index", ["IVF128,SQ8", "HNSW8", "lsh"])
+def test_a_tuned_index_meets_its_recall_on_all_chunks(tmp_path, valid, index, length):
+    """The tuner's few queries and a shard's many take different paths, and so do a long document's."""
+    corpus = corpus_of_ids(tmp_path / "corpus", on_topics([length] * (4000 // length)))
+    retro = wb.build_retro(corpus, tmp_path / "retro", valid=valid, index=index, recall=0.9, **OPTIONS)
+    vectors, owners = np.load(next(retro.path.glob("embed-*/train/vectors.npy"))), np.arange(4000) // length
     true = np.where(owners[:, None] == owners, -np.inf, vectors @ vectors.T)
     found = np.take_along_axis(true, stored_neighbors(retro)[:, :10], 1)
-    assert (found >= np.sort(true)[:, -10, None] - 1e-6).mean() >= 0.9
+    reached = (found >= np.sort(true)[:, -10, None] - 1e-6).mean()
+    assert reached >= max(0.9, retro.summary().value["recall@10"] - 0.02)
 
 
 @pytest.mark.parametrize("index", ["exact", "IVF16,SQ8", "HNSW8", "lsh", "bm25", "pruned", "hybrid"])

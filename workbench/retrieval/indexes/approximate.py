@@ -128,56 +128,75 @@ def _fill_shard(size: int, task: Task, shard: int, folder: Path) -> int:
     return int(part.index.ntotal)
 
 
-def _post_filtered(
-    find: Callable[[np.ndarray, int], Found], database: Database, queries: Queries, count: int, only: Filter
-) -> Found:
-    """Filter the rows that faiss's own search finds. The scores only give their order."""
+def _in_order(find: Callable[[np.ndarray, int], Found], numbers: np.ndarray, fetch: int) -> Found:
+    """The rows that faiss's own search finds, with scores that only give their order."""
+    rows = find(numbers, fetch)[1]
+    return np.broadcast_to(-np.arange(fetch, dtype=np.float32), rows.shape), rows
 
-    def propose(numbers: np.ndarray, fetch: int) -> Found:
-        rows = find(numbers, fetch)[1]
-        return np.broadcast_to(-np.arange(fetch, dtype=np.float32), rows.shape), rows
 
+def _search_other(filled: Faiss, database: Database, queries: Queries, count: int, only: Filter, width: int) -> Found:
     def exactly(numbers: np.ndarray) -> Found:
         return scan(database.vectors, database.by_distance, queries.take(numbers), count, only.take(numbers))
 
-    return post_filter(propose, len(queries), count, only, len(database.vectors), exactly)
+    find = partial(_in_order, lambda numbers, fetch: filled.search(np.asarray(queries.vectors)[numbers], fetch, width))
+    return post_filter(find, len(queries), count, only, len(database.vectors), exactly)
 
 
-def open_faiss(filled: Faiss, database: Database, effort: int, depth: int, skips: bool) -> Search:
+def _search_lists(probes: inverted.Probes, queries: int, count: int, only: Filter, size: int) -> Found:
+    """Every path reads the same lists, so the tuner's few queries have the recall of a shard's many."""
+    if probes.are_shared:
+        return probes.by_list(count, only)
+    find = partial(_in_order, probes.by_query)
+    return post_filter(find, queries, count, only, size, lambda part: probes.by_list(count, only.take(part), part))
+
+
+def open_faiss(filled: Faiss, database: Database, effort: int, depth: int, skips: bool, repeats: bool = True) -> Search:
     lists, size = filled.structure.lists, len(database.vectors)
 
     def usual(count: int) -> int:
         return effort + 2 * count * lists // size
 
     def search(queries: Queries, count: int, only: Filter, width: int) -> Found:
-        asked = np.asarray(queries.vectors)
         if not inverted.has_plain_lists(filled.index):
-            return _post_filtered(lambda part, n: filled.search(asked[part], n, width), database, queries, count, only)
+            return _search_other(filled, database, queries, count, only, width)
         filled.set_effort(width, count)
-        probes = inverted.Probes(filled.index, asked, skips and width == usual(count))
-        if probes.are_shared:
-            return probes.by_list(count, only)
-        return _post_filtered(probes.by_query, database, queries, count, only)
+        probes = inverted.Probes(filled.index, np.asarray(queries.vectors), skips and width == usual(count))
+        return _search_lists(probes, len(queries), count, only, size)
 
     def propose(queries: Queries, count: int, only: Filter) -> Found:
-        return probe_until_full(search, queries, count, only, usual(count), lists or effort, size)
+        return probe_until_full(search, queries, count, only, usual(count), lists or effort, size, repeats)
 
     return Rescored(propose, database.vectors, depth, database.by_distance)
 
 
 def _tune(filled: Faiss, task: Task) -> Summary:
-    """Raise ``effort`` (nprobe or efSearch) or ``depth`` (reranking), whichever helps more, to the target recall."""
-    database = task.open_database()
+    """Raise ``effort`` (nprobe or efSearch) or ``depth`` (reranking), whichever helps more, to the target recall.
+
+    Far lists are skipped if that reaches the target with fewer rows. A query that finds too few is not repeated here,
+    because how much that helps depends on the number of neighbors.
+    """
+    database, most = task.open_database(), max(filled.structure.lists, 64)
     test = RecallTest.of_own_rows(database.vectors, database.documents, task.seed, by_distance=database.by_distance)
-    recall = cache(lambda effort, depth: test.measure(open_faiss(filled, database, effort, depth, skips=True)))
+    recall = cache(lambda effort, depth, skips: test.measure(open_faiss(filled, database, effort, depth, skips, False)))
+
+    def rows_read(effort: int, skips: bool) -> int:
+        filled.set_effort(effort, 1)
+        return inverted.Probes(filled.index, test.queries, skips).rows_read
+
     effort = depth = 1
-    while recall(effort, depth).assured < task.recall:
-        wider = [(math.ceil(1.2 * effort), depth)] if effort < max(filled.structure.lists, 64) else []
+    while recall(effort, depth, False).assured < task.recall:
+        wider = [(math.ceil(1.2 * effort), depth)] if effort < most else []
         deeper = [(effort, 2 * depth)] if depth < _MOST_DEPTH else []
         if not wider + deeper:
             break
         # Doubling the depth is expensive, so it must gain a little more recall than searching more widely does.
-        effort, depth = max(wider + deeper, key=lambda step: recall(*step).mean - 0.003 * (step[1] > depth))
-    while (less := effort - 1 - effort // 20) and recall(less, depth).assured >= task.recall:
+        effort, depth = max(wider + deeper, key=lambda step: recall(*step, False).mean - 0.003 * (step[1] > depth))
+    while (less := effort - 1 - effort // 20) and recall(less, depth, False).assured >= task.recall:
         effort = less
-    return {"recall": recall(effort, depth).mean, "effort": effort, "depth": depth, "skips": True}
+    skips, width = False, effort
+    if inverted.has_plain_lists(filled.index):
+        budget = rows_read(effort, False)
+        while not skips and width < most and rows_read(width, True) < budget:
+            skips = recall(width, depth, True).assured >= task.recall
+            effort, width = width if skips else effort, math.ceil(1.1 * width)
+    return {"recall": recall(effort, depth, skips).mean, "effort": effort, "depth": depth, "skips": skips}

@@ -15,6 +15,7 @@ from threadpoolctl import threadpool_limits
 from workbench.retrieval.indexes.base import Filter, Found
 from workbench.retrieval.indexes.selection import Best
 
+_ALL = slice(None)
 _LEAST_QUERIES_PER_LIST = 24
 _SCORES_AT_ONCE, _ROWS_AT_ONCE = 1 << 17, 2048  # So many scores fit in the processor's cache.
 
@@ -49,7 +50,7 @@ class Probes:
     """The lists that some queries read, at the current ``nprobe``, in an index that ``has_plain_lists``.
 
     With ``skips``, a query leaves out lists that are much farther than its nearest. At the same recall it then reads a
-    fifth to a third fewer rows, and did so for powers of the distances' ratio from 2 to 8.
+    fifth to a third fewer rows, unless its own document fills the nearest lists.
     """
 
     def __init__(self, index: Any, queries: np.ndarray, skips: bool = False) -> None:
@@ -67,18 +68,24 @@ class Probes:
         """Whether ``by_list`` is faster than ``by_query``."""
         return bool(np.count_nonzero(self._lists >= 0) >= _LEAST_QUERIES_PER_LIST * self._ivf.nlist)
 
-    def search(self, k: int) -> Found:
-        return self.by_list(k, Filter()) if self.are_shared else self.by_query(np.arange(len(self._lists)), k)
+    @property
+    def rows_read(self) -> int:
+        sizes = np.array([self._ivf.get_list_size(number) for number in range(self._ivf.nlist)])
+        return int(sizes[self._lists[self._lists >= 0]].sum())
 
-    def by_query(self, numbers: np.ndarray, k: int) -> Found:
+    def search(self, k: int) -> Found:
+        return self.by_list(k, Filter()) if self.are_shared else self.by_query(_ALL, k)
+
+    def by_query(self, numbers: np.ndarray | slice, k: int) -> Found:
         """faiss's own search of these queries' lists, which takes no filter."""
         return self._ivf.search_preassigned(self._queries[numbers], k, self._lists[numbers], self._distances[numbers])
 
-    def by_list(self, k: int, only: Filter) -> Found:
-        """The scores give the order of the rows, but are not faiss's own."""
-        best, extended = Best(len(self._lists), k, only), np.pad(self._queries, ((0, 0), (0, 1)), constant_values=1)
+    def by_list(self, k: int, only: Filter, numbers: np.ndarray | slice = _ALL) -> Found:
+        """``only`` filters the chosen queries. The scores give the order of the rows, but are not faiss's own."""
+        lists, extended = self._lists[numbers], np.pad(self._queries[numbers], ((0, 0), (0, 1)), constant_values=1)
+        best = Best(len(lists), k, only)
         with threadpool_limits(1):  # The products are small, and NumPy's threads would compete with faiss's.
-            for probed in (self._lists[:, :1], self._lists[:, 1:]):  # After the nearest list, few other rows matter.
+            for probed in (lists[:, :1], lists[:, 1:]):  # After the nearest list, few other rows matter.
                 for number, asking in _askers(probed, self._ivf.nlist):
                     rows, codes = get_invlist(self._ivf.invlists, number)
                     for first in range(0, len(rows), _ROWS_AT_ONCE):

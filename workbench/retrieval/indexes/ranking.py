@@ -72,7 +72,7 @@ def _batches(numbers: np.ndarray, count: int) -> Iterator[np.ndarray]:
 
 
 def probe_until_full(
-    search: Probing, queries: Queries, k: int, only: Filter, probes: int, most: int, size: int
+    search: Probing, queries: Queries, k: int, only: Filter, probes: int, most: int, size: int, repeats: bool = True
 ) -> Found:
     """Search a database of ``size`` rows with ``probes``. A query that finds too few is repeated, up to the ``most``.
 
@@ -86,7 +86,7 @@ def probe_until_full(
     while todo.any():
         part = np.flatnonzero(todo & (widths == (width := int(widths[todo].min()))))
         scores[part], rows[part] = search(queries.take(part), k, only.take(part), width)
-        todo[part], widths[part] = (rows[part, -1] < 0) & (width < most), min(most, 4 * width)
+        todo[part], widths[part] = (rows[part, -1] < 0) & (width < most and repeats), min(most, 4 * width)
     return scores, rows
 
 
@@ -127,9 +127,10 @@ def post_filter(
     """
     (scores, rows), own = nothing_found(queries, k), only.own_sizes(queries)
     todo, fetch = np.arange(queries), k + max(8, k // 2)
-    most = max(4 * fetch, size // _ROWS_PER_CANDIDATE)
+    longest = max(_ROWS_PER_CANDIDATE, size // _ROWS_PER_CANDIDATE)  # It is the same for every k, the tuner's too.
+    most = max(4 * fetch, longest)
     while len(todo):
-        if scan is not None and (far := np.maximum(own[todo], fetch) > most).any():
+        if scan is not None and (far := (own[todo] > longest) | (fetch > most)).any():
             part, todo = todo[far], todo[~far]
             scores[part], rows[part] = scan(part)
         fetch, short = min(fetch, size), [todo[:0]]
