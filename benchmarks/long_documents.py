@@ -4,6 +4,7 @@ The text is the source of three packages. So a long document's chunks are mostly
 """
 
 import os
+import statistics
 import sys
 import tempfile
 import time
@@ -28,12 +29,12 @@ def main(folder: Path) -> None:
     valid = wb.Corpus.from_texts(["No chunk is like this one."], folder / "valid", "openai-community/gpt2")
     corpora = {name: wb.Corpus.from_texts(texts, folder / name, valid.tokenizer) for name, texts in cuts.items()}
     for index in INDEXES:
-        times = {}
-        for name, corpus in corpora.items():
-            options = {"valid": valid, "index": index, "workers": 1, "overwrite": True}
-            build = partial(wb.build_retro, corpus, folder / f"{name}-retro", **options)
+        rounds = {name: [] for name in corpora}
+        for name, corpus in list(corpora.items()) * 3:
+            build = partial(wb.build_retro, corpus, tempfile.mkdtemp(dir=folder), valid=valid, index=index, workers=1)
             build(stages=["chunk", "embed"])
-            times[name] = seconds(build, time.process_time)
+            rounds[name].append(seconds(build, time.process_time))
+        times = {name: statistics.median(taken) for name, taken in rounds.items()}
         found = ", ".join(f"{name} {taken:.1f} s ({taken / times['short']:.2f})" for name, taken in times.items())
         print(f"{index}, {len(build().database):,} chunks: {found}", flush=True)
 

@@ -184,8 +184,9 @@ def _tune(filled: Faiss, task: Task) -> Summary:
         return inverted.Probes(filled.index, test.queries, skips).rows_read
 
     effort = depth = 1
-    while recall(effort, depth, False).assured < task.recall:
-        wider = [(math.ceil(1.2 * effort), depth)] if effort < most else []
+    while (reached := recall(effort, depth, False).assured) < task.recall:
+        factor = 2 if 1 - reached > 4 * (1 - task.recall) else 1.2
+        wider = [(min(most, math.ceil(factor * effort)), depth)] if effort < most else []
         deeper = [(effort, 2 * depth)] if depth < _MOST_DEPTH else []
         if not wider + deeper:
             break
