@@ -34,7 +34,7 @@ class Lab:
         self.root, self._url, self._token = server
         self.page = page
         self.errors = []
-        page.on("pageerror", lambda error: self.errors.append(str(error)))
+        page.on("pageerror", lambda error: self.errors.append(error.stack or str(error)))
 
     def open(self, notebook):
         name = f"{uuid.uuid4().hex[:8]}.ipynb"
