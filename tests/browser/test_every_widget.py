@@ -143,7 +143,9 @@ def test_typing_replaces_the_selection_in_the_next_box(lab):
 def test_unsent_text_and_a_scrolled_box_outlast_a_redraw(lab):
     view = view_of(lab, "buckets")
     members, query = view.locator(".wb-members"), view.get_by_label("Query")
-    members.evaluate("box => box.scrollTop = 90")
+    lab.evaluate("buckets.bucket = int(index.occupancy[buckets.table].argmax())\n0")  # Long enough to scroll.
+    expect(view).to_contain_text(f"Bucket {lab.evaluate('buckets.bucket')} of")
+    assert members.evaluate("box => (box.scrollTop = 90, box.scrollTop)") == 90
     query.fill("amber light")
     query.evaluate("box => box.setSelectionRange(2, 5)")
     lab.evaluate("buckets.probes = 3\n0")
