@@ -110,7 +110,8 @@ class Evaluation:
             f"loss_{name}": self._losses["condition", name].sum(1, np.float64) / self._chunks["tokens"]
             for name in self._members("condition")
         }
-        return self._chunks.assign(**losses).join(self._metadata, rsuffix="_field")
+        table = self._chunks.assign(**losses)
+        return table.merge(self._metadata, "left", left_index=True, right_index=True, suffixes=("", "_field"))
 
     def _table(self, family: str, against: str | None, scored: np.ndarray | None = None) -> pd.DataFrame:
         """A row for each member of the family, over the tokens that ``scored`` (chunk, token) picks."""
