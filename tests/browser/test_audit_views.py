@@ -1,8 +1,10 @@
+import pytest
 from playwright.sync_api import expect
 
 import workbench as wb
 
 
+@pytest.mark.slow
 def test_bars_filter_and_marks_survive_a_restart(lab, sample_corpus, tmp_path):
     train, _ = sample_corpus.split(0.1)
     blend = wb.Blend(dict(zip(("letters", "reports"), ((part, 1) for part in train.split(0.3)), strict=True)))

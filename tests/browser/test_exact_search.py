@@ -17,6 +17,7 @@ def is_scrolled_to(mark):
     )
 
 
+@pytest.mark.slow
 def test_typed_phrases_of_both_splits_are_found_and_open_at_the_hit(lab, shared, tmp_path):
     """Real text, with a training file and a validation file. The folder has no index before the first search."""
     files = {"train": "test.raw.txt", "valid": "valid.txt"}

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pandas as pd
+import pytest
 from playwright.sync_api import expect
 
 import workbench as wb
@@ -86,6 +87,7 @@ def test_quickstart_is_browsed_by_mouse_and_keyboard(lab):
     lab.theme("light")
 
 
+@pytest.mark.slow
 def test_corpus_text_stays_text_live_and_exported(lab, tmp_path):
     frame = pd.DataFrame({"title": [HOSTILE] * 12, "text": [f"{HOSTILE} number {n}" for n in range(12)]})
     corpus = wb.Corpus.build(frame, tmp_path / "corpus", tokenizer=None)

@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.support import corpus_of_ids, texts_of, write_jsonl
 
 # getrusage would start from the peak of the process that started this one.
@@ -18,6 +20,7 @@ def test_stored_lengths_include_the_end_markers_and_add_up_to_the_file(tmp_path)
     assert corpus.num_tokens == (tmp_path / "corpus.bin").stat().st_size // 2 == 9
 
 
+@pytest.mark.slow
 def test_ten_times_the_text_takes_about_the_same_memory(tmp_path, sample_corpus):
     texts, peaks, sizes = [text * 8 for text in texts_of(sample_corpus)], [], []
     for copies in (8, 80):

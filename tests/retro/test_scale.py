@@ -21,6 +21,7 @@ def stored_neighbors(retro):
 
 
 @pytest.mark.parametrize("index", ["auto", "OPQ8_32,IVF16_HNSW8,PQ8x4"])
+@pytest.mark.slow
 def test_an_index_filled_by_shards_equals_one_filled_at_once(tmp_path, sample_corpus, monkeypatch, index):
     monkeypatch.setattr(kinds, "_EXACT_UP_TO_ROWS", 100)
     whole = wb.build_retro(sample_corpus, tmp_path / "whole", index=index, **SMALL)

@@ -63,6 +63,7 @@ def test_logged_losses_are_the_models_own_on_real_targets(sample_corpus, sample_
     assert set(scored) <= set(sample_corpus.split(0.1)[1].ids)
 
 
+@pytest.mark.slow
 def test_losses_match_one_process_under_tp_pp_and_dp(sample_retro, base, tmp_path):
     """The frozen retrofit has nothing to train on its first pipeline stage."""
     cases = {"fresh": (RETRO, False), "frozen": (wb.retrofit(base, encoder_layers=1), True)}
