@@ -12,6 +12,7 @@ from workbench._lazy import is_instance
 from workbench.errors import InvalidValue, check_int, check_labelled
 from workbench.retrieval.blocks import as_blocks
 from workbench.retrieval.indexes import Found
+from workbench.retrieval.indexes.ranking import nothing_found
 from workbench.retrieval.own_state import state_of
 from workbench.retrieval.questions import Questions
 from workbench.retrieval.retriever import Retriever
@@ -101,7 +102,7 @@ class FunctionRetriever(Retriever):
         given = self._function(queries, k) if self._takes_k else self._function(queries)
         if not isinstance(given, list | tuple | np.ndarray) or len(given) != len(queries):
             raise self._refusal(given)
-        scores, rows = np.full((len(queries), k), -np.inf, np.float32), np.full((len(queries), k), -1)
+        scores, rows = nothing_found(len(queries), k)
         for number, found in enumerate(given):
             own_scores, own_rows = self._read(found, k)
             scores[number, : len(own_rows)], rows[number, : len(own_rows)] = own_scores, own_rows

@@ -73,8 +73,8 @@ def _sweep_faiss(factory: str, vectors: np.ndarray, queries: np.ndarray, k: int,
         filled.fill(vectors)
 
     def search(candidates: int, effort: int) -> Found:
-        filled.set_effort(effort, candidates)
         if inverted.has_plain_lists(filled.index):
+            filled.set_effort(effort, candidates)
             return rerank(vectors, queries, inverted.Probes(filled.index, queries).search(candidates)[1], k)
         return rerank(vectors, queries, filled.search(queries, candidates, effort)[1], k)
 

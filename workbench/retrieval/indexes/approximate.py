@@ -99,7 +99,7 @@ class FaissIndex(Index):
 
     def open(self, database: Database, folder: Path, summary: Summary, device: str = "cpu") -> Search:
         filled = Faiss.read(folder, mapped=True)
-        return open_faiss(filled, database, summary["effort"], summary["depth"], summary.get("skips", False))
+        return _open(filled, database, summary["effort"], summary["depth"], summary.get("skips", False))
 
     def schedule(self, rows: int, queries: int, device: str) -> Schedule:
         return Schedule("cpu", launch.usable_cores() if queries > 100_000 else 1, shard_for_lists(rows))
@@ -150,7 +150,7 @@ def _search_lists(probes: inverted.Probes, queries: int, count: int, only: Filte
     return post_filter(find, queries, count, only, size, lambda part: probes.by_list(count, only.take(part), part))
 
 
-def open_faiss(filled: Faiss, database: Database, effort: int, depth: int, skips: bool, repeats: bool = True) -> Search:
+def _open(filled: Faiss, database: Database, effort: int, depth: int, skips: bool, repeats: bool = True) -> Search:
     lists, size = filled.structure.lists, len(database.vectors)
 
     def usual(count: int) -> int:
@@ -177,7 +177,7 @@ def _tune(filled: Faiss, task: Task) -> Summary:
     """
     database, most = task.open_database(), max(filled.structure.lists, 64)
     test = RecallTest.of_own_rows(database.vectors, database.documents, task.seed, by_distance=database.by_distance)
-    recall = cache(lambda effort, depth, skips: test.measure(open_faiss(filled, database, effort, depth, skips, False)))
+    recall = cache(lambda effort, depth, skips: test.measure(_open(filled, database, effort, depth, skips, False)))
 
     def rows_read(effort: int, skips: bool) -> int:
         filled.set_effort(effort, 1)
@@ -194,10 +194,12 @@ def _tune(filled: Faiss, task: Task) -> Summary:
         effort, depth = max(wider + deeper, key=lambda step: recall(*step, False).mean - 0.003 * (step[1] > depth))
     while (less := effort - 1 - effort // 20) and recall(less, depth, False).assured >= task.recall:
         effort = less
-    skips, width = False, effort
+    skips = False
     if inverted.has_plain_lists(filled.index):
-        budget = rows_read(effort, False)
-        while not skips and width < most and rows_read(width, True) < budget:
-            skips = recall(width, depth, True).assured >= task.recall
-            effort, width = width if skips else effort, math.ceil(1.1 * width)
+        width, budget = effort, rows_read(effort, False)
+        while width < most and rows_read(width, True) < budget:
+            if recall(width, depth, True).assured >= task.recall:
+                effort, skips = width, True
+                break
+            width = math.ceil(1.1 * width)
     return {"recall": recall(effort, depth, skips).mean, "effort": effort, "depth": depth, "skips": skips}

@@ -11,7 +11,7 @@ import numpy as np
 
 from workbench import store
 from workbench.errors import InvalidValue
-from workbench.retrieval.blocks import Blocks, row_ranges, titled_texts
+from workbench.retrieval.blocks import Blocks, row_ranges, spanned, titled_texts
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -89,7 +89,7 @@ def write_postings(blocks: Blocks, folder: Path, by_row: bool) -> None:
     for first, block in _weights(scratch, frequency, total, len(blocks)):
         columns = block.tocsc()
         sizes = np.diff(columns.indptr)
-        places = np.repeat(ends[: len(sizes)] - columns.indptr[:-1], sizes) + np.arange(block.nnz)
+        places = spanned(ends[: len(sizes)], sizes)
         data[places], rows[places] = columns.data, columns.indices.astype(dtype) + first
         ends[: len(sizes)] += sizes
         if forward:

@@ -67,8 +67,7 @@ def nothing_found(queries: int, k: int) -> Found:
 
 def _batches(numbers: np.ndarray, count: int) -> Iterator[np.ndarray]:
     """These queries, in groups whose ``count`` candidates each fit in memory."""
-    step = max(1, _MOST_CANDIDATES // count)
-    return (numbers[start : start + step] for start in range(0, len(numbers), step))
+    return (numbers[part] for part in row_ranges(len(numbers), max(1, _MOST_CANDIDATES // count)))
 
 
 def probe_until_full(
