@@ -23,6 +23,9 @@ import pytest
 from tests.support import wait_for
 
 KERNEL = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
+# A widget is hidden behind its still picture until the kernel answers it, and Playwright finds text in hidden elements.
+ALL_LIVE = """() => !document.querySelector(".wb-live[hidden]")
+    && ![...document.querySelectorAll(".wb-static[data-twin]")].some((still) => still.checkVisibility())"""
 SETTINGS = {
     "notebook-extension/tracker": {"windowingMode": "none"},
     "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
@@ -60,6 +63,7 @@ class Lab:
     def run_all(self):
         self.page.evaluate("jupyterapp.commands.execute('notebook:run-all-cells').then(() => null)")
         assert self.failures() == []
+        self.page.wait_for_function(ALL_LIVE)
         return self.page
 
     def failures(self):
@@ -82,15 +86,18 @@ class Lab:
             "\n".join([*statements, f"print({last})"]),
         )
 
-    def start_cell(self, number):
-        """Run a cell of the notebook, without waiting for it."""
+    def start_cell(self, number, wait=False):
+        """Run a cell of the notebook. With ``wait``, return when it has ended and its widgets are live."""
         self.page.evaluate(
-            """(number) => {
+            """async ([number, wait]) => {
                 jupyterapp.shell.currentWidget.content.activeCellIndex = number;
-                jupyterapp.commands.execute("notebook:run-cell");
+                const ended = jupyterapp.commands.execute("notebook:run-cell");
+                if (wait) await ended;
             }""",
-            number,
+            [number, wait],
         )
+        if wait:
+            self.page.wait_for_function(ALL_LIVE)
 
     @contextmanager
     def busy(self):

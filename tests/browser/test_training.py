@@ -17,7 +17,7 @@ corpus = wb.Corpus.build(texts, "training-corpus", None, workers=1)
 config = wb.TrainConfig(train_steps=100_000, seq_length=96, lr=3e-3, warmup_steps=20, val_every=40, log_every=2)
 trainer = wb.Trainer(wb.ModelConfig(kind="bert", layers=1, hidden=32), corpus, "training-run", config, device="cpu")
 """
-START, DASHBOARD = "run = trainer.start()\nrun.dashboard()", ".wb-live .wb-dashboard"
+START, DASHBOARD = "run = trainer.start()\nrun.dashboard()", ".wb-live:visible .wb-dashboard"
 
 
 def test_batches_are_stepped_through_and_a_run_is_watched_stopped_and_interrupted(lab):
@@ -75,14 +75,16 @@ def test_stop_works_while_fit_blocks_and_the_dashboard_never_lies(lab):
 
     pids = []
     for _ in range(2):  # The second time, the run is live.
-        lab.start_cell(1)
+        lab.start_cell(1, wait=True)
         pids.append(lab.evaluate("run._watcher.job.pids"))
         expect(dashboard).to_contain_text("running")
     assert pids[0] == pids[1]
+    drawing = "import threading\nsum('_keep_reading' in thread.name for thread in threading.enumerate())"
+    assert lab.evaluate(drawing) == "1"  # The outputs that were replaced take no time from the workers.
     assert lab.failures() == [failure] and lab.errors == []
 
     lab.restart()
-    expect(page.locator(".wb-live")).to_contain_text("Disconnected from the kernel")
+    expect(page.get_by_text("Disconnected from the kernel")).to_be_visible()
     expect(dashboard).not_to_contain_text("running", use_inner_text=True)
     expect(stop).to_be_disabled()
     lab.screenshot("dashboard-disconnected")

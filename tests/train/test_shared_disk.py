@@ -58,6 +58,7 @@ def test_a_status_that_cannot_be_read_does_not_stop_the_run(corpus, tmp_path, mo
     monkeypatch.setenv("TEST_FAULT", "slow 1")
     run = scripted(corpus, tmp_path, train_steps=12).start()
     dashboard = run.dashboard()
+    assert wb.Run(tmp_path).dashboard() is dashboard  # It goes on asking the run that has the workers.
     wait_for(lambda: run.state == "running")
     with monkeypatch.context() as patch:
         failed = go_stale(patch, lambda path: path.name == "status.json")

@@ -53,6 +53,14 @@ def test_the_figure_and_the_dashboard_show_the_metrics(runs):
     assert "data-idle" in still and "data:image/png;base64,iVBOR" in still
 
 
+def test_a_folder_has_one_dashboard_until_that_is_closed(runs):
+    first = runs[0].dashboard()
+    assert wb.Run(runs[0].path).dashboard() is first is not runs[1].dashboard()
+    first.close()
+    second = runs[0].dashboard()
+    assert second is not first and "<b>finished</b>" in second._html
+
+
 def test_the_dashboard_says_when_its_run_is_gone(corpus, tmp_path):
     dashboard = fit_here(make_trainer(corpus, tmp_path / "<b>run", train_steps=1)).dashboard()
     (tmp_path / "<b>run").rename(tmp_path / "moved")

@@ -36,7 +36,8 @@ _MAIN_SETTINGS = (
 )
 _POLL_SECONDS = 0.1
 _STARTED: dict[Path, tuple[object, Run]] = {}  # For each folder, this kernel's last run there, and what was asked for.
-_DASHBOARDS: weakref.WeakSet[Any] = weakref.WeakSet()
+# A folder has one dashboard, because each goes on drawing after its output has been replaced.
+_DASHBOARDS: weakref.WeakValueDictionary[Path, Any] = weakref.WeakValueDictionary()
 
 
 def started_here(path: Path, request: object) -> Run | None:
@@ -90,13 +91,15 @@ class Run:
         self._watcher = _Watcher(job, self.folder, detached)
         self._watcher.start()
         _STARTED[self.path] = request, self
-        for dashboard in self._dashboards:
+        if dashboard := self._dashboard:
             dashboard.follow(self)
         return self
 
     @property
-    def _dashboards(self) -> list[Any]:
-        return [dashboard for dashboard in list(_DASHBOARDS) if dashboard.run.path == self.path]
+    def _dashboard(self) -> Any:
+        """The folder's dashboard in this kernel, or None if there is none or it was closed."""
+        dashboard = _DASHBOARDS.get(self.path)
+        return dashboard if dashboard and dashboard.comm is not None else None
 
     @property
     def config(self) -> TrainConfig:
@@ -220,7 +223,7 @@ class Run:
                 vars(error)["_render_traceback_"] = lambda: [f"Interrupted: {self!r}. {then}"]
             raise
         finally:
-            for dashboard in self._dashboards:  # An unattended notebook may end before their next refresh.
+            if dashboard := self._dashboard:  # An unattended notebook may end before its next refresh.
                 dashboard.refresh()
 
     def _outcome(self) -> Run:
@@ -268,10 +271,13 @@ class Run:
         return self
 
     def dashboard(self) -> Any:
-        """A live widget: curves, throughput, time left and a stop button."""
+        """A live widget: curves, throughput, time left and a stop button. Calls for one folder give the same widget."""
         from workbench.views.dashboard import Dashboard
 
-        _DASHBOARDS.add(dashboard := Dashboard(self))
+        if dashboard := self._dashboard:
+            dashboard.follow(dashboard.run if dashboard.run.has_workers else self)
+        else:
+            dashboard = _DASHBOARDS[self.path] = Dashboard(self)
         return dashboard
 
     def plot(self, figure: Any = None) -> dict[str, Any]:

@@ -41,7 +41,7 @@ class Dashboard(Page):
         self._running = self._following = False
         self._measured: object = None
         self._curves, self._next_curves = "", 0.0
-        self._stills: list[Any] = []
+        self._stills: Any = None  # One handle reaches every output that shows this dashboard.
         super().__init__()
         self._twin = self.model_id
         self._listen_past_cells()
@@ -84,11 +84,11 @@ class Dashboard(Page):
     def _display_still(self) -> None:
         from IPython.display import display
 
-        self._stills.append(display(self._still(), raw=True, display_id=True))
+        self._stills = display(self._still(), raw=True, display_id=self.model_id)
 
     def _replace_stills(self) -> None:
-        for handle in filter(None, self._stills):
-            handle.update(self._still(), raw=True)
+        if self._stills:
+            self._stills.update(self._still(), raw=True)
 
     def _on_stop(self, _value: None) -> None:
         self.run.stop(wait=False)
