@@ -209,6 +209,9 @@ def test_bad_values_are_refused(index, tmp_path):
         (lambda: LSHIndex.build(vectors[:0], tmp_path), "no rows"),
         (lambda: LSHIndex.build([[1, 2], [3]], tmp_path), "differ in length"),
         (lambda: LSHIndex.build(np.where(np.arange(10)[:, None] == 6, np.nan, vectors), tmp_path), "Row 6"),
+        (lambda: LSHIndex.build(vectors * np.float32(1e20), tmp_path), "too large for float32"),
+        (lambda: index.add(np.full((1, 24), 1e39)), "Row 0 of vectors"),
+        (lambda: index.search(np.full((1, 24), 1e20, np.float32), 3), "too large for float32"),
         (lambda: LSHIndex.build(vectors, tmp_path, 64, matrix=np.ones((24, 64))), r"need \(24, 32\)"),
     ]:
         with pytest.raises(wb.WorkbenchError, match=message):

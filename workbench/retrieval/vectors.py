@@ -25,10 +25,15 @@ def as_vectors(name: str, vectors: Any, dim: int | None = None, each: str = "vec
 
 
 def check_finite(name: str, vectors: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
-    """Refuse NaN and infinity. If ``vectors`` is part of a larger array, ``rows`` gives their numbers in it."""
-    if not (finite := np.isfinite(vectors).all(1)).all():
-        row = np.flatnonzero(~finite)[0]
-        raise InvalidValue(f"Row {row if rows is None else rows[row]:,} of {name} holds NaN or infinity; correct it.")
+    """Refuse rows whose scores would not be finite. If they are part of a larger array, ``rows`` numbers them."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        finite = np.isfinite(np.einsum("ij,ij->i", vectors, vectors, dtype=np.float32, casting="same_kind"))
+    if not finite.all():
+        row = finite.argmin()
+        raise InvalidValue(
+            f"Row {row if rows is None else rows[row]:,} of {name} holds NaN, infinity or values whose products are "
+            "too large for float32; correct it."
+        )
     return vectors
 
 
