@@ -242,6 +242,16 @@ def test_a_where_that_cannot_work_is_refused_before_anything_is_embedded(tmp_pat
     assert not embedder.texts
 
 
+@pytest.mark.parametrize("keep", [(), ("year",), ("score",)])
+def test_added_text_must_keep_the_fields_that_where_compares(tmp_path, keep):
+    """Without them it would never be retrieved, or would get no neighbors."""
+    corpus, where = make_corpus(tmp_path / "corpus", 0, 20), "neighbor.year > query.score"
+    retro = wb.build_retro(corpus, tmp_path / "old", embedder=bag_of_words, where=where, **SMALL)
+    with pytest.raises(wb.WorkbenchError, match=f"needs the field '{'score' if 'year' in keep else 'year'}'"):
+        retro.update(tmp_path / "new", make_corpus(tmp_path / "more", 1, 5, keep))
+    assert not (tmp_path / "new").exists()
+
+
 def test_fields_appear_in_tables_cards_and_evaluations(tmp_path):
     corpus = make_corpus(tmp_path / "corpus", 0, 200).select(range(199, 20, -1))
     retro = wb.build_retro(corpus, tmp_path / "retro", embedder=lambda t: bag_of_words(t), **SMALL | {"seq_length": 16})

@@ -73,7 +73,7 @@ class Restriction:
         self.text = ast.unparse(tree)
         self.uses_query = any(clause.query_field for clause in self._clauses)
 
-    def _check(self, neighbor_fields: Collection[str], query_fields: Collection[str]) -> None:
+    def check_fields(self, neighbor_fields: Collection[str], query_fields: Collection[str]) -> None:
         for clause in self._clauses:
             for name, known in ((clause.field, neighbor_fields), (clause.query_field, query_fields)):
                 if name is not None and name not in known:
@@ -89,7 +89,7 @@ class Restriction:
         """
         import pyarrow as pa
 
-        self._check(
+        self.check_fields(
             database.fields, [clause.query_field or "" for clause in self._clauses] if asking is None else asking.fields
         )
         allowed, pairs = np.ones(len(database.documents), bool), []
