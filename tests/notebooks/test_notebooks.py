@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import nbformat
 import pytest
@@ -10,6 +11,7 @@ import pytest
 import workbench as wb
 from tests.conftest import ROOT
 from tests.notebooks.support import papermill
+from tests.support import wait_for
 from workbench.cli import parameters
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
@@ -58,6 +60,11 @@ def test_the_manual_names_its_parameters_and_no_others(path):
     (row,) = (cells for first, cells in rows.items() if first == f"{COURSE.index(path.stem) + 1}. `{path.stem}`")
     groups = "".join(rows[f"*{group}*"].partition("|")[0] for group in re.findall(r"\*(\w+)\*", row))
     assert set(re.findall(r"`(\w+)`", row.partition("|")[2] + groups)) == set(parameters.declared(path))
+
+
+@each_notebook
+def test_it_has_the_overwrite_that_errors_advise(path):
+    assert {"out", "overwrite"} <= set(parameters.declared(path))
 
 
 @pytest.mark.parametrize("file", sorted((ROOT / "notebooks/parameters").glob("*.yaml")), ids=lambda file: file.name)
@@ -112,3 +119,20 @@ def test_the_demo_shows_real_text_that_repeats(tmp_path):
     assert 0.3 < (wb.RetroInspector(tmp_path / "x/retro").overlaps().overlap >= 16).mean() < 0.6
     corpus = wb.Corpus.open(tmp_path / "x/corpus")
     assert len({document.tobytes() for document in corpus}) == len(corpus) > 5000
+
+
+@pytest.mark.slow
+def test_after_stop_the_retro_notebook_trains_no_baseline(sample_retro, tmp_path):
+    values = {"retro_dir": sample_retro.path, "out": tmp_path / "out", "train_steps": 5000, "eval_chunks": 50}
+    flags = (word for pair in values.items() for word in ("-p", *pair))
+
+    def stop():
+        wait_for((tmp_path / "out/retro/status.json").exists)
+        run = wb.Run(tmp_path / "out/retro")
+        wait_for(lambda: run.step > 0)
+        return run.stop(wait=False)
+
+    with ThreadPoolExecutor(1) as pool:
+        stopping = pool.submit(stop)
+        papermill(ROOT / "notebooks/train_retro.ipynb", tmp_path, *flags)
+    assert stopping.result().state == "stopped" and not (tmp_path / "out/gpt").exists()
