@@ -1,7 +1,9 @@
 """Replacing, continuing and pruning a run lose nothing that is still wanted, and nothing of the user's."""
 
 import itertools
+import os
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,7 @@ import workbench as wb
 from tests.support import snapshot
 from tests.train.objectives import Scripted
 from tests.train.support import assert_same_curves, fit_here, fit_together, make_trainer, tiny
+from workbench.train.folder import RunFolder
 
 OVERWRITE = {"overwrite": True, "objective": Scripted}
 
@@ -43,6 +46,28 @@ def test_a_refused_or_failed_replacement_leaves_the_old_run(corpus, old, monkeyp
     assert before.items() <= snapshot(old.path).items() and wb.Run(old.path).state == "paused"
     assert list(fit_here(trainer(corpus, old), until=4).checkpoints) == [1, 2, 3, 4]
     assert not list(old.path.glob(".replacement*"))
+
+
+def test_a_replacement_that_is_stopped_while_it_starts_leaves_the_old_run(corpus, old, monkeypatch):
+    record = RunFolder.write_starting
+
+    def hold_the_worker(folder, step, pid):
+        os.kill(pid, signal.SIGSTOP)
+        record(folder, step, pid)
+
+    monkeypatch.setattr(RunFolder, "write_starting", hold_the_worker)
+    before, shown = snapshot(old.path), old.dashboard()
+    assert "As of step 3" in shown._html
+    run = trainer(corpus, old, OVERWRITE, lr=0.1).start()
+    starting = run.dashboard()._html
+    shown._on_stop(None)
+    os.kill(run._watcher.job.pids[0], signal.SIGCONT)
+    assert "<b>starting</b>" in starting and "As of step" not in starting and run.dashboard() is shown
+    assert (run.wait().state, run.step, run.last) == ("stopped", 0, None)
+    assert before.items() <= snapshot(old.path).items()
+    # The old run gets another widget, or its figures would stand under the cell that started the new one.
+    assert "<b>paused</b>" in wb.Run(old.path).dashboard()._html and "<b>stopped</b>" in shown._html
+    assert fit_here(trainer(corpus, old, OVERWRITE, lr=0.1)).state == "finished"
 
 
 @pytest.mark.parametrize("saving", [True, False])

@@ -82,10 +82,11 @@ class _Loop:
         config = self.config
         if config.val_every:
             self._validate(_TRIAL_BATCHES)  # Find a bug in validation now, not after hours of training.
-        if self.log:
+        # A run that was told to stop while it started takes no step, so it replaces no other run.
+        stopping = self.ranks.any(self._told_to_stop)
+        if self.log and not stopping:
             self.log.running(self.step)
         batches = self.loader.train(range(self.step + 1, self.until + 1))
-        stopping = False
         while self.step < self.until and not stopping:
             began = time.perf_counter()
             micro_batches = next(batches)
@@ -95,7 +96,7 @@ class _Loop:
             metrics = self.objective.train_step(self.engine, micro_batches)
             self.unread.append((metrics, self.optimizer.step(config.learning_rate(self.step))))
             devices.end_step(self.ranks.device.type)
-            stopping = self.ranks.any(terminating.is_set() or (self.log is not None and self.folder.told_to_stop))
+            stopping = self.ranks.any(terminating.is_set() or self._told_to_stop)
 
             validating = config.val_every > 0 and (self._every(config.val_every) or self.step == config.train_steps)
             logging = validating or self._every(config.log_every) or self.step == config.train_steps
@@ -120,6 +121,11 @@ class _Loop:
         if self.log:
             ended = "finished" if self.step >= config.train_steps else "stopped" if stopping else "paused"
             self.log.end(ended, self.step)
+
+    @property
+    def _told_to_stop(self) -> bool:
+        """Only rank 0 reads the request."""
+        return self.log is not None and self.folder.told_to_stop
 
     def _replace_old_run(self) -> None:
         """Wait for the first checkpoint, and swap this run in. All ranks wait while rank 0 moves the files."""

@@ -36,7 +36,7 @@ _MAIN_SETTINGS = (
 )
 _POLL_SECONDS = 0.1
 _STARTED: dict[Path, tuple[object, Run]] = {}  # For each folder, this kernel's last run there, and what was asked for.
-# A folder has one dashboard, because each goes on drawing after its output has been replaced.
+# Each folder's latest dashboard. It is used again, because each one goes on drawing after its output has been replaced.
 _DASHBOARDS: weakref.WeakValueDictionary[Path, Any] = weakref.WeakValueDictionary()
 
 
@@ -271,11 +271,14 @@ class Run:
         return self
 
     def dashboard(self) -> Any:
-        """A live widget: curves, throughput, time left and a stop button. Calls for one folder give the same widget."""
+        """A live widget: curves, throughput, time left and a stop button. Calls for one run give the same widget."""
         from workbench.views.dashboard import Dashboard
 
-        if dashboard := self._dashboard:
-            dashboard.follow(dashboard.run if dashboard.run.has_workers else self)
+        dashboard = self._dashboard
+        if dashboard and dashboard.run.has_workers:
+            return dashboard
+        if dashboard and dashboard.run.folder.home == self.folder.home:  # A replacement that failed is another run.
+            dashboard.follow(self)
         else:
             dashboard = _DASHBOARDS[self.path] = Dashboard(self)
         return dashboard

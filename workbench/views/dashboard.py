@@ -53,7 +53,7 @@ class Dashboard(Page):
     def follow(self, run: Run) -> None:
         """Show ``run``, which has been started in the same folder."""
         with self._lock:
-            self.run = run
+            self.run, self._next_curves = run, 0.0
             if self._read() and not self._following:
                 self._following = True
                 threading.Thread(target=self._keep_reading, daemon=True).start()
