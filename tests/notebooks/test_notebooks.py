@@ -90,8 +90,7 @@ def test_quickstart_on_wikitext_with_gpt2_and_minilm(tmp_path, shared, hub):
         "out": 2024,
         "overwrite": "false",
     }
-    flags = (word for pair in values.items() for word in ("-p", *pair))
-    outputs = papermill(ROOT / "notebooks/quickstart.ipynb", tmp_path, *flags)
+    outputs = papermill(ROOT / "notebooks/quickstart.ipynb", tmp_path, **values)
     assert "documents=60" in outputs[0].get("text", "") + "".join(output.get("text", "") for output in outputs)
     assert any("application/vnd.jupyter.widget-view+json" in output.get("data", {}) for output in outputs)
     retro = wb.RetroInspector(tmp_path / "2024" / "retro")
@@ -124,7 +123,6 @@ def test_the_demo_shows_real_text_that_repeats(tmp_path):
 @pytest.mark.slow
 def test_after_stop_the_retro_notebook_trains_no_baseline(sample_retro, tmp_path):
     values = {"retro_dir": sample_retro.path, "out": tmp_path / "out", "train_steps": 5000, "eval_chunks": 50}
-    flags = (word for pair in values.items() for word in ("-p", *pair))
 
     def stop():
         wait_for((tmp_path / "out/retro/status.json").exists)
@@ -134,5 +132,5 @@ def test_after_stop_the_retro_notebook_trains_no_baseline(sample_retro, tmp_path
 
     with ThreadPoolExecutor(1) as pool:
         stopping = pool.submit(stop)
-        papermill(ROOT / "notebooks/train_retro.ipynb", tmp_path, *flags)
+        papermill(ROOT / "notebooks/train_retro.ipynb", tmp_path, **values)
     assert stopping.result().state == "stopped" and not (tmp_path / "out/gpt").exists()

@@ -85,8 +85,7 @@ def test_a_run_that_began_with_an_encoder_continues_with_it(sample_retro, bases,
 @pytest.mark.slow
 def test_the_notebook_retrofits_a_base_without_a_second_training(bases, sample_retro, tmp_path):
     values = {"retro_dir": sample_retro.path, "base": bases["gpt2"], "out": tmp_path / "out", "eval_chunks": 50}
-    flags = (word for pair in (values | {"train_steps": 4}).items() for word in ("-p", *pair))
-    papermill(ROOT / "notebooks/train_retro.ipynb", tmp_path, *flags)
+    papermill(ROOT / "notebooks/train_retro.ipynb", tmp_path, **values, train_steps=4)
     run = wb.Run(tmp_path / "out/retro")
     assert wb.Checkpoint(run).config.cross_layers == (1, 2, 3) and not (tmp_path / "out/gpt").exists()
     assert (run.config.lr, run.config.freeze_base) == (0.1, True)

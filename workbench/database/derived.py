@@ -216,11 +216,12 @@ def build_update(
     added = _added(add, name, datasets)
     base, removed = _base(search, added, out), named_documents("remove", () if remove is None else remove, datasets)
     earlier, parts = base.project, _remaining(base, removed)
-    for part in whole_parts(added, "add") if added is not None else []:
-        if where := earlier.restriction:
+    new_parts = whole_parts(added, "add") if added is not None else []
+    if where := earlier.restriction:
+        for part in new_parts:
             fields = part.kept.types if part.kept else ()
             where.check_fields(fields, fields)
-        parts["train"].append(part)
+    parts["train"] += new_parts
     for split, remaining in parts.items():
         if not count_chunks(remaining, base.chunk_length):
             raise InvalidValue(f"remove leaves no {split} text in {earlier.path}; keep at least one document of it.")
